@@ -1,0 +1,40 @@
+"""Every failure that Wakeline explains, sorted by what happens next. Connectors raise nothing else on purpose."""
+
+
+class WakelineError(Exception):
+    """A failure with its cause and its remedy. Neither may hold a secret."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause.rstrip('. ')}. {self.remedy}" if self.remedy else self.cause
+
+
+class SetupError(WakelineError):
+    """The spec, a password, a privilege or a server setting is wrong. Ends the run with exit code 2."""
+
+
+class PipelineError(WakelineError):
+    """Going on would lose or repeat rows: the log is purged, the slot is gone. Ends the run with exit code 1."""
+
+
+class FencedError(PipelineError):
+    """A later start of this pipeline owns the sink."""
+
+
+class TransientError(WakelineError):
+    """A lost connection, a deadlock, a timeout, a full disk. The pipeline backs off and tries again."""
+
+
+class SchemaMovedError(TransientError):
+    """A query found the table changed or gone. The log will say how."""
+
+
+class TableError(WakelineError):
+    """One table cannot go on; the others do."""
+
+
+class RowError(TableError):
+    """The sink cannot take some row. Without that row the rest would go in."""

@@ -1,0 +1,96 @@
+"""Tables and columns.
+
+Every value travels as an Arrow string, in the one text form that its `Kind` gives it. Text holds what no Arrow type
+can (year 0, 65 digits, NaN in a decimal), so nothing is lost on the way, and a sink that needs types casts at the end.
+A source gives the very same text for a value whether a scan read it or the log did.
+"""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import Any
+
+from msgspec import Struct
+
+
+class Kind(StrEnum):
+    BOOLEAN = "boolean"  # t, f
+    INTEGER = "integer"  # -12; `length` is the width in bits
+    DECIMAL = "decimal"  # -1.50, never an exponent; NaN, Infinity, -Infinity; `precision` is None if unbounded
+    FLOAT = "float"  # digits that read back as the same 32 bits, perhaps with an exponent; NaN, Infinity, -Infinity
+    DOUBLE = "double"  # the same for 64 bits
+    TEXT = "text"  # `length` is the limit in characters, if any
+    BYTES = "bytes"  # \x00ff; `length` is the limit in bytes, if any
+    BITS = "bits"  # 00101; `length` is the number of bits, if fixed
+    DATE = "date"  # 2024-02-29; also 0044-03-15 BC, 15000-01-01, infinity, -infinity, 0000-00-00, 2024-02-31
+    DATETIME = "datetime"  # 2024-02-29 12:00:00.5, with up to `scale` decimals; " BC" comes last
+    INSTANT = "instant"  # 2024-02-29 12:00:00.5+00, always in UTC
+    TIME = "time"  # 12:00:00.5, a time of day up to 24:00:00
+    DURATION = "duration"  # -838:59:59.5
+    INTERVAL = "interval"  # 1 year 2 mons -3 days +04:05:06.7
+    YEAR = "year"  # 2024, 0
+    JSON = "json"
+    UUID = "uuid"  # lower case, with hyphens
+    ENUM = "enum"  # one of `labels`, or empty for MySQL's invalid value
+    SET = "set"  # `labels` joined by commas
+    GEOMETRY = "geometry"  # as BYTES: four bytes of SRID, little-endian, then WKB
+    VECTOR = "vector"  # as BYTES: little-endian 32-bit floats
+    ARRAY = "array"  # {1,2,NULL}, as PostgreSQL writes it; `element` describes the items
+    OTHER = "other"  # the source's own text, which means something only to the same engine
+
+
+class Column(Struct, frozen=True, omit_defaults=True):
+    name: str
+    kind: Kind
+    native: str  # the type as the source's own DDL spells it, without character set or collation
+    nullable: bool = True
+    length: int | None = None
+    precision: int | None = None
+    scale: int | None = None
+    unsigned: bool = False
+    labels: tuple[str, ...] = ()
+    element: Column | None = None
+    charset: str | None = None
+    collation: str | None = None  # as the source's own DDL spells it
+    private: dict[str, Any] = {}  # the source's own notes; plain msgpack values, with lists and no tuples
+
+
+class Table(Struct, frozen=True, omit_defaults=True):
+    schema: str
+    name: str
+    engine: str  # postgresql, mysql or mariadb: whose `native` types these are
+    columns: tuple[Column, ...]
+    key: tuple[str, ...] = ()  # unique and never NULL; without one the table is a multiset
+    # The source's DDL for the schemas, types and collations that `native` and `collation` name, in order of use.
+    # A sink of the same engine runs each, and passes over those that exist.
+    definitions: tuple[str, ...] = ()
+    private: dict[str, Any] = {}
+
+    @property
+    def id(self) -> str:
+        return table_id(self.schema, self.name)
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    def column(self, name: str) -> Column:
+        return next(column for column in self.columns if column.name == name)
+
+
+class Alteration(Struct, frozen=True):
+    """How to turn a table with the columns of `old` into one with those of `new`, keeping its rows and key."""
+
+    old: Table
+    new: Table
+    # For each column of `new` that existed, its name in `old`. Its type may have widened; its values are unchanged.
+    # A column of `old` that is not named here is dropped.
+    origins: dict[str, str]
+    fills: dict[str, str] = {}  # the value that old rows have in an added column, unless it is NULL
+
+
+def table_id(schema: str, name: str) -> str:
+    """`schema.table`, as specs and status spell it. A schema with a dot is quoted, so that no two tables share one."""
+    if "." in schema or schema.startswith('"'):
+        schema = '"' + schema.replace('"', '""') + '"'
+    return f"{schema}.{name}"

@@ -1,0 +1,1 @@
+"""`wakeline demo`, and the throwaway servers that it shares with the tests."""
