@@ -1,0 +1,173 @@
+"""Connections to MySQL and MariaDB that behave alike on every server, and the driver's errors as ours."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import socket
+import ssl
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import pymysql
+from pymysql.constants import CLIENT
+
+from wakeline.connectors.address import Address
+from wakeline.connectors.errors import PipelineError, SetupError, TransientError, WakelineError
+
+if TYPE_CHECKING:
+    Connection = pymysql.Connection[pymysql.cursors.Cursor]
+else:
+    Connection = pymysql.Connection
+
+# Zero and invalid dates are values like any other, and so is 0 in an AUTO_INCREMENT column.
+LAX_MODE = "ALLOW_INVALID_DATES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION"
+SQL_MODE = f"STRICT_ALL_TABLES,{LAX_MODE}"
+
+_SESSION = (
+    f"SET time_zone = '+00:00', sql_mode = '{SQL_MODE}', sql_select_limit = 18446744073709551615, "
+    "sql_safe_updates = 0, sql_auto_is_null = 0, sql_big_selects = 1, sql_quote_show_create = 1, completion_type = 0"
+)
+_PARAMETERS = ("ssl_mode", "ssl_ca", "ssl_cert", "ssl_key", "ssl_key_password", "connect_timeout", "unix_socket")
+_TLS_MODES = ("DISABLED", "PREFERRED", "REQUIRED", "VERIFY_CA", "VERIFY_IDENTITY")
+# A peer that has vanished is noticed within a minute, whether the connection is idle or not.
+_TCP_OPTIONS = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 6, "TCP_USER_TIMEOUT": 60_000}
+
+_BAD_LOGIN = {1045, 1130, 1251, 1698, 1820, 1862, 2059, 2061, 3118, 4151}
+_NO_PRIVILEGE = {1044, 1095, 1142, 1143, 1227, 1370}
+_NO_DATABASE = {1046, 1049, 1102}
+_TLS_NEEDED = {2026, 3159}
+_UNREACHABLE = {0, 1040, 1042, 1043, 1053, 1129, 1152, 1154, 1156, 1158, 1159, 1160, 1161, 1184, 1203, 1226, 1927}
+_UNREACHABLE |= {2002, 2003, 2006, 2013, 2014, 2055, 3032, 3169, 4031}
+_CONTENDED = {1020, 1205, 1206, 1213, 1317, 1412, 1614, 1615, 1637, 1689, 1969, 3024, 3058, 3101, 3572}
+_EXHAUSTED = {3, 1004, 1005, 1021, 1026, 1030, 1037, 1038, 1041, 1114, 1135, 1180, 1197, 1598, 3675}
+_READ_ONLY = {1036, 1047, 1223, 1290, 1792, 1836, 1874, 3100, 3989}
+
+
+def connect(address: Address, **extra: Any) -> Connection:
+    """A session in autocommit, utf8mb4, UTC and `SQL_MODE`. `extra` goes to PyMySQL, and wins."""
+    parameters = _parameters(address)
+    mode = _tls_mode(parameters)
+    patience = _connect_timeout(parameters)
+    arguments: dict[str, Any] = {
+        "host": address.host or "localhost",
+        "port": address.port or 3306,
+        "unix_socket": parameters.get("unix_socket"),
+        "user": address.user or None,
+        "password": address.password.encode(),
+        "database": address.path or None,
+        "charset": "utf8mb4",
+        "autocommit": True,
+        "init_command": _SESSION,
+        "connect_timeout": patience,
+        "program_name": "wakeline",
+        "ssl_disabled": mode == "DISABLED",
+    }
+    if mode != "DISABLED":
+        arguments["ssl"] = _tls_context(mode, *(parameters.get(name) for name in _PARAMETERS[1:5]))
+    connection: Any = pymysql.Connection(**{**arguments, **extra}, defer_connect=True)
+    if mode == "PREFERRED":  # the driver's own way to this mode loads every system certificate, each time
+        connection._ssl_required = False
+        connection.client_flag &= ~CLIENT.SSL
+    # The driver's connect time-out ends before the greeting, which a frozen server never sends.
+    usual, connection._read_timeout = connection._read_timeout, patience
+    with translated(address):
+        connection.connect()
+    connection._read_timeout = usual
+    if not connection.unix_socket:
+        for name, value in _TCP_OPTIONS.items():
+            if hasattr(socket, name):
+                connection._sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return connection  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def translated(address: Address) -> Iterator[None]:
+    """Turns the driver's errors into ours. One that nothing here explains is a PipelineError."""
+    try:
+        yield
+    except pymysql.Error as error:
+        raise explain(address, error) from None
+
+
+def error_code(error: pymysql.Error) -> int:
+    """The server's or the driver's number for `error`; 0 for a connection that is closed or out of step."""
+    return error.args[0] if error.args and isinstance(error.args[0], int) else 0
+
+
+def explain(address: Address, error: pymysql.Error) -> WakelineError:
+    code = error_code(error)
+    server = f"MySQL at {address.host or 'localhost'}:{address.port or 3306}"
+    said = address.scrub(str(error.args[-1]) if error.args else "") or "the connection is closed"
+    said += f" (error {code})" if code else ""
+    if code in _TLS_NEEDED or isinstance(getattr(error, "original_exception", None), ssl.SSLCertVerificationError):
+        return SetupError(f"TLS with {server} failed: {said}", "Check ssl-mode and ssl-ca in the URL.")
+    if code in _BAD_LOGIN:
+        return SetupError(f"{server} refused the login: {said}", "Check the user and the password in the URL.")
+    if code in _NO_PRIVILEGE:
+        return SetupError(f"{server} wants a privilege: {said}", "Grant it; `wakeline check` lists what is needed.")
+    if code in _NO_DATABASE:
+        return SetupError(f"{server} has no such database: {said}", "Create it, or correct its name in the URL.")
+    if code in _UNREACHABLE:
+        return TransientError(f"Cannot reach {server}: {said}", "Check that it is running and accepts connections.")
+    if code in _CONTENDED:
+        return TransientError(f"{server} gave up a statement: {said}", "If it goes on, look for long transactions.")
+    if code in _EXHAUSTED:
+        return TransientError(f"{server} cannot write: {said}", "Check its free disk space and memory.")
+    if code in _READ_ONLY:
+        return TransientError(f"{server} takes no writes: {said}", "Make it writable, or name the primary in the URL.")
+    return PipelineError(f"{server} refused a statement: {said}", "Its error log may say more.")
+
+
+def quote(name: str) -> str:
+    """An identifier. It may hold `%`, so a statement with one must not also be given parameters."""
+    return "`" + name.replace("`", "``") + "`"
+
+
+def qualified(schema: str, name: str) -> str:
+    return f"{quote(schema)}.{quote(name)}"
+
+
+def _parameters(address: Address) -> dict[str, str]:
+    spellings = {name.replace("_", ""): name for name in _PARAMETERS}
+    parameters = {}
+    for given, value in address.parameters.items():
+        name = spellings.get(given.lower().replace("-", "").replace("_", ""))
+        if name is None:
+            choices = ", ".join(name.replace("_", "-") for name in _PARAMETERS)
+            raise SetupError(f"The {address.scheme}:// URL has an unknown parameter, {given}", f"Use only {choices}.")
+        parameters[name] = value
+    return parameters
+
+
+def _tls_mode(parameters: dict[str, str]) -> str:
+    implied = "VERIFY_CA" if "ssl_ca" in parameters else "REQUIRED" if "ssl_cert" in parameters else "PREFERRED"
+    mode = parameters.get("ssl_mode", implied).upper().replace("-", "_")
+    if mode not in _TLS_MODES:
+        raise SetupError(f"There is no ssl-mode {mode}", f"Use one of {', '.join(_TLS_MODES)}.")
+    return "VERIFY_CA" if mode in ("PREFERRED", "REQUIRED") and "ssl_ca" in parameters else mode
+
+
+def _connect_timeout(parameters: dict[str, str]) -> int:
+    seconds = parameters.get("connect_timeout", "10")
+    if not seconds.isdecimal() or not 0 < int(seconds) <= 86400:
+        raise SetupError(f"connect-timeout cannot be {seconds}", "Give whole seconds, from 1 to 86400.")
+    return int(seconds)
+
+
+@functools.cache
+def _tls_context(mode: str, ca: str | None, cert: str | None, key: str | None, password: str | None) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = mode == "VERIFY_IDENTITY"
+    try:
+        if not mode.startswith("VERIFY"):
+            context.verify_mode = ssl.CERT_NONE
+        elif ca:
+            context.load_verify_locations(ca)
+        else:
+            context.load_default_certs()
+        if cert:
+            context.load_cert_chain(cert, key, password or "")
+    except OSError as error:
+        raise SetupError(f"Cannot load the TLS files: {error}", "Check ssl-ca, ssl-cert and ssl-key.") from None
+    return context
