@@ -1,0 +1,130 @@
+"""Sessions that write and read every value in one text form, and the meaning of their errors."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import psycopg2
+from psycopg2.extensions import connection as Connection
+
+from wakeline.connectors.address import Address
+from wakeline.connectors.errors import PipelineError, SetupError, TransientError, WakelineError
+
+_NETWORK = {
+    "connect_timeout": 10,
+    "keepalives": 1,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 25_000,
+}
+
+_SETTINGS = {
+    "timezone": "UTC",
+    "datestyle": "ISO, MDY",
+    "intervalstyle": "postgres",
+    "extra_float_digits": "3",
+    "bytea_output": "hex",
+    "lc_monetary": "C",
+    "search_path": "pg_catalog",
+    "standard_conforming_strings": "on",
+    "array_nulls": "on",
+    "xmloption": "content",
+    "quote_all_identifiers": "off",
+    "row_security": "off",  # an error, where a policy would hide rows in silence
+    "default_transaction_isolation": "read committed",
+    "client_min_messages": "warning",
+    "jit": "off",
+    "statement_timeout": "0",
+    "lock_timeout": "0",
+    "idle_in_transaction_session_timeout": "0",
+    # The server should also notice a client that has vanished, and free its locks.
+    "tcp_keepalives_idle": "30",
+    "tcp_keepalives_interval": "10",
+    "tcp_keepalives_count": "3",
+}
+_SETTINGS_SINCE = {"idle_session_timeout": (140000, "0"), "transaction_timeout": (170000, "0")}
+
+# libpq gives no SQLSTATE for a failed login, only its text.
+_REFUSALS = {
+    "authentication failed|no password supplied": "Correct the user and password in the URL.",
+    r'(database|role) ".*" does not exist': "Create it, or correct the URL.",
+    "pg_hba.conf": "Allow this user and host in pg_hba.conf.",
+    "permission denied|not permitted to log in|must be superuser": "Grant the user that privilege.",
+    "does not support SSL|certificate|invalid .* value|invalid dsn|invalid connection option": (
+        "Correct the parameters of the URL."
+    ),
+}
+# Connection, read-only standby, rollback, resources, object in use, lock, operator intervention, I/O.
+_PASSING_STATES = ("08", "25006", "25P03", "40", "53", "55006", "55P03", "57", "58")
+
+
+def connect(address: Address, application_name: str, **extra: Any) -> Connection:
+    """A session in autocommit. `extra` goes to `psycopg2.connect`, and wins over the URL's parameters."""
+    login = {"host": address.host, "port": address.port, "user": address.user, "password": address.password}
+    parameters: dict[str, Any] = {
+        **_NETWORK,
+        **{name: value for name, value in {**login, "dbname": address.path}.items() if value},
+        "application_name": application_name,
+        **address.parameters,
+        "client_encoding": "UTF8",
+        **extra,
+    }
+    factory = parameters.pop("connection_factory", None) if "connection_factory" in extra else None
+    with translated(address):
+        connection: Connection = psycopg2.connect(psycopg2.extensions.make_dsn(**parameters), factory)
+        try:
+            connection.autocommit = True
+            newer = {name: value for name, (since, value) in _SETTINGS_SINCE.items() if connection.server_version >= since}
+            with connection.cursor() as cursor:
+                cursor.execute(";".join(f"SET {name} = '{value}'" for name, value in {**_SETTINGS, **newer}.items()))
+        except BaseException:
+            connection.close()
+            raise
+    return connection
+
+
+@contextlib.contextmanager
+def translated(address: Address) -> Iterator[None]:
+    """Turns the driver's errors into ours. Catch those that mean something more to you inside the block."""
+    try:
+        yield
+    except psycopg2.Error as error:
+        raise explain(address, error) from None
+
+
+def explain(address: Address, error: psycopg2.Error) -> WakelineError:
+    state, said = error.pgcode or "", message(address, error)
+    server = f"PostgreSQL at {address.host or 'localhost'}:{address.port or 5432}"
+    if not state or state.startswith(("28", "3D", "42501")):
+        for pattern, remedy in _REFUSALS.items():
+            if re.search(pattern, said):
+                return SetupError(f"{server} refused: {said}", remedy)
+        if state:
+            return SetupError(f"{server} refused: {said}", "Check the user's privileges.")
+    lost = isinstance(error, psycopg2.OperationalError | psycopg2.InterfaceError) or type(error) is psycopg2.DatabaseError
+    if state.startswith(_PASSING_STATES) or (lost and not state):
+        remedy = "Free some disk space there." if state == "53100" else "Check that it is running and can be reached."
+        return TransientError(f"{server}: {said}", "" if state.startswith(("40", "55")) else remedy)
+    return PipelineError(f"{server}: {said}", "See the server's log.")
+
+
+def message(address: Address, error: psycopg2.Error) -> str:
+    """What the server or the driver said, on one line."""
+    return address.scrub(" ".join((error.diag.message_primary or str(error)).split()))
+
+
+def quote(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def qualified(schema: str, name: str) -> str:
+    return f"{quote(schema)}.{quote(name)}"
+
+
+def literal(text: str) -> str:
+    """A string constant. It relies on `standard_conforming_strings`, which `connect` sets."""
+    return "'" + text.replace("'", "''") + "'"

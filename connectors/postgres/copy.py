@@ -1,0 +1,82 @@
+"""COPY in both directions, between a session and Arrow tables of strings."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import queue
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import psycopg2
+import pyarrow as pa
+from psycopg2.extensions import connection as Connection
+from pyarrow import csv
+
+_BATCH_BYTES = 8 << 20
+_PARSING = csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False)
+
+
+def copy_out(connection: Connection, select_sql: str, names: Sequence[str]) -> Iterator[pa.Table]:
+    """The rows of a query, about 8 MB at a time. Raises the driver's errors.
+
+    Exhaust or close it before the connection is used again. Closing it early cancels the query.
+    """
+    blocks = _Blocks()
+    statement = f"COPY ({select_sql}\n) TO STDOUT (FORMAT csv)"
+    thread = threading.Thread(target=blocks.fill, args=(connection, statement), name="copy-out", daemon=True)
+    thread.start()
+    block: bytes | BaseException | None = b""
+    try:
+        while isinstance(block := blocks.ready.get(), bytes):
+            yield _parse(block, names)
+        if block:
+            raise block
+    finally:
+        if isinstance(block, bytes):
+            with contextlib.suppress(psycopg2.Error):
+                connection.cancel()
+            while isinstance(blocks.ready.get(), bytes):
+                pass
+        thread.join()
+
+
+class _Blocks(io.RawIOBase):
+    """Takes COPY's output, which the driver pushes, and hands it to a consumer that pulls.
+
+    The driver writes row by row to a buffer in C. That passes on what it holds before it takes a row that does not
+    fit, so every block ends with a whole row.
+    """
+
+    def __init__(self) -> None:
+        self.ready: queue.Queue[bytes | BaseException | None] = queue.Queue(1)
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        # A first line for the parser to skip, or it would take a leading U+FEFF for a byte order mark.
+        self.ready.put(b"-\n" + data)
+        return len(data)
+
+    def fill(self, connection: Connection, statement: str) -> None:
+        try:
+            with io.BufferedWriter(self, _BATCH_BYTES) as buffer, connection.cursor() as cursor:
+                cursor.copy_expert(statement, buffer)
+        except BaseException as error:
+            self.ready.put(error)
+        else:
+            self.ready.put(None)
+
+
+def _parse(block: bytes, names: Sequence[str]) -> pa.Table:
+    reading = csv.ReadOptions(use_threads=False, block_size=len(block) + 1, skip_rows=1, column_names=names)
+    converting = csv.ConvertOptions(
+        check_utf8=False,
+        column_types=dict.fromkeys(names, pa.string()),
+        null_values=[""],
+        strings_can_be_null=True,
+        quoted_strings_can_be_null=False,
+    )
+    return csv.read_csv(pa.BufferReader(block), reading, _PARSING, converting)
