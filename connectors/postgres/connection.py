@@ -77,8 +77,11 @@ def connect(address: Address, application_name: str, **extra: Any) -> Connection
     with translated(address):
         connection: Connection = psycopg2.connect(psycopg2.extensions.make_dsn(**parameters), factory)
         try:
-            connection.autocommit = True
-            newer = {name: value for name, (since, value) in _SETTINGS_SINCE.items() if connection.server_version >= since}
+            if not connection.autocommit:  # a replication session is born so, and refuses to be told
+                connection.autocommit = True
+            newer = {
+                name: value for name, (since, value) in _SETTINGS_SINCE.items() if connection.server_version >= since
+            }
             with connection.cursor() as cursor:
                 cursor.execute(";".join(f"SET {name} = '{value}'" for name, value in {**_SETTINGS, **newer}.items()))
         except BaseException:
@@ -105,7 +108,9 @@ def explain(address: Address, error: psycopg2.Error) -> WakelineError:
                 return SetupError(f"{server} refused: {said}", remedy)
         if state:
             return SetupError(f"{server} refused: {said}", "Check the user's privileges.")
-    lost = isinstance(error, psycopg2.OperationalError | psycopg2.InterfaceError) or type(error) is psycopg2.DatabaseError
+    lost = (
+        isinstance(error, psycopg2.OperationalError | psycopg2.InterfaceError) or type(error) is psycopg2.DatabaseError
+    )
     if state.startswith(_PASSING_STATES) or (lost and not state):
         remedy = "Free some disk space there." if state == "53100" else "Check that it is running and can be reached."
         return TransientError(f"{server}: {said}", "" if state.startswith(("40", "55")) else remedy)
