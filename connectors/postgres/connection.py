@@ -9,6 +9,7 @@ from typing import Any
 
 import psycopg2
 from psycopg2.extensions import connection as Connection
+from psycopg2.extras import LogicalReplicationConnection
 
 from wakeline.connectors.address import Address
 from wakeline.connectors.errors import PipelineError, SetupError, TransientError, WakelineError
@@ -77,7 +78,7 @@ def connect(address: Address, application_name: str, **extra: Any) -> Connection
     with translated(address):
         connection: Connection = psycopg2.connect(psycopg2.extensions.make_dsn(**parameters), factory)
         try:
-            if not connection.autocommit:  # a replication session is born so, and refuses to be told
+            if not isinstance(connection, LogicalReplicationConnection):  # which has no other mode
                 connection.autocommit = True
             newer = {
                 name: value for name, (since, value) in _SETTINGS_SINCE.items() if connection.server_version >= since
