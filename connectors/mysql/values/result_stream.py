@@ -1,0 +1,109 @@
+"""Reads the rest of a result set from under PyMySQL, in large blocks, and splits it by column."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pymysql
+from pymysql.constants import CR
+
+from wakeline.connectors.errors import PipelineError
+from wakeline.connectors.mysql.values import kernels
+from wakeline.connectors.mysql.values.forms import Bytes, Integers
+
+_BATCH_BYTES = 8 << 20
+_BATCH_CELLS = 1 << 20
+_READ_BYTES = 1 << 20
+
+
+class ResultStream:
+    """Takes over an unbuffered result, and hands the connection back in order when it has read the last packet."""
+
+    def __init__(self, connection: Any) -> None:
+        self._connection, self._result = connection, connection._result
+        self._data = np.empty(_BATCH_BYTES + _READ_BYTES, np.uint8)
+        self._at = 0
+        # Unlike `readinto1`, this does not wait for the socket while the file has bytes of its own.
+        buffered = self._guarded(connection._rfile.read1, _READ_BYTES)
+        self._end = len(buffered)
+        self._data[: self._end] = np.frombuffer(buffered, np.uint8)
+
+    def batches(self) -> Iterator[list[pa.Array]]:
+        """Binary arrays, one per column."""
+        bounds = np.zeros(_BATCH_CELLS // self._result.field_count + 2, np.int64)
+        while self._result.unbuffered_active:
+            count, unusual = self._frame(bounds)
+            batch = self._split(self._data, bounds[: count + 1]) if count else None
+            long_row = self._read_unusual() if unusual else None
+            if batch:
+                yield batch
+            if long_row:
+                yield self._split(np.frombuffer(long_row, np.uint8), np.array([0, len(long_row)]))
+
+    def _frame(self, bounds: Integers) -> tuple[int, bool]:
+        self._rewind()
+        count, sequence = 0, self._connection._next_seq_id
+        while True:
+            self._at, count, unusual = kernels.frame_rows(self._data, self._at, self._end, sequence, bounds, count)
+            if unusual or count + 1 == len(bounds) or (count and self._end >= _BATCH_BYTES):
+                self._connection._next_seq_id = (sequence + count) % 256
+                return count, unusual
+            self._receive()
+
+    def _split(self, data: Bytes, bounds: Integers) -> list[pa.Array]:
+        starts, lengths = np.empty((2, self._result.field_count, len(bounds) - 1), np.int32)
+        if len(data) >= 2**31 or not kernels.split_rows(data, bounds, starts, lengths):
+            raise PipelineError("The server sent a damaged row", "Check any proxy between here and the server.")
+        return [kernels.gather(data, *cells) for cells in zip(starts, lengths, strict=True)]
+
+    def _read_unusual(self) -> bytearray | None:
+        """Reads the end of the result, an error, or a row of many packets. That is returned, behind a blank header."""
+        packet, size = bytearray(4), kernels.FULL_PACKET
+        while size == kernels.FULL_PACKET:
+            header = self._take(4)
+            if header[3] != self._connection._next_seq_id:
+                raise self._lost("packets out of order")
+            self._connection._next_seq_id = (header[3] + 1) % 256
+            size = int.from_bytes(header[:3], "little")
+            packet += self._take(size)
+        if len(packet) > kernels.FULL_PACKET:
+            return packet
+        self._result.unbuffered_active = False
+        if packet[4] == 0xFF:
+            pymysql.err.raise_mysql_exception(bytes(packet[4:]))
+        self._result.warning_count = int.from_bytes(packet[5:7], "little")
+        return None
+
+    def _take(self, size: int) -> bytes:
+        while self._end - self._at < size:
+            self._rewind()
+            self._receive()
+        self._at += size
+        return self._data[self._at - size : self._at].tobytes()
+
+    def _rewind(self) -> None:
+        if self._at:
+            self._data[: self._end - self._at] = self._data[self._at : self._end]
+            self._at, self._end = 0, self._end - self._at
+
+    def _receive(self) -> None:
+        if len(self._data) - self._end < _READ_BYTES:
+            self._data = np.concatenate([self._data, np.empty(_BATCH_BYTES, np.uint8)])
+        self._end += self._guarded(
+            self._connection._rfile.readinto1, self._data.data[self._end : self._end + _READ_BYTES]
+        )
+
+    def _guarded(self, read: Any, argument: object) -> Any:
+        try:
+            received = read(argument)
+        except OSError as error:
+            raise self._lost(str(error)) from None
+        if not received:
+            raise self._lost("closed by the server")
+        return received
+
+    def _lost(self, reason: str) -> Exception:
+        return pymysql.OperationalError(CR.CR_SERVER_LOST, f"Lost connection to MySQL server during query ({reason})")

@@ -1,0 +1,157 @@
+"""Canonical text out of a SELECT, and back into SQL."""
+
+from __future__ import annotations
+
+import calendar
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pymysql.constants import ER
+
+from wakeline.connectors.errors import TableError
+from wakeline.connectors.mysql.values import charsets, forms
+from wakeline.connectors.mysql.values.columns import base_type, quote
+from wakeline.connectors.schema import Column, Kind
+
+# A result within both limits is read by PyMySQL, which is quicker than loading Numba.
+_SMALL_ROWS, _SMALL_BYTES = 2000, 1 << 20
+_BINARY_COLLATION = 63
+_BYTE_KINDS = (Kind.BYTES, Kind.GEOMETRY, Kind.VECTOR)
+
+
+def select_list(columns: Sequence[Column]) -> str:
+    """The expressions that `fetch` expects. None has an alias, so ORDER BY a name still means the column."""
+    return ", ".join(map(_expression, columns))
+
+
+def _expression(column: Column) -> str:
+    name = quote(column.name)
+    if column.kind in (Kind.FLOAT, Kind.DOUBLE) and column.native != "double":
+        return f"{name} * 1e0"  # all the digits; adding zero would lose the sign of -0
+    if column.kind == Kind.BITS:
+        return f"LPAD(BIN({name} + 0), {column.length}, '0')"
+    if base_type(column) == "year" or column.native.endswith(" zerofill"):
+        return f"{name} + 0"
+    if column.kind in (Kind.TEXT, Kind.JSON) and column.charset not in charsets.UTF8:
+        return f"CONVERT({name} USING binary)"  # the server would put ? for what it cannot convert
+    return name
+
+
+def fetch(connection: Any, sql: str, columns: Sequence[Column]) -> Iterator[pa.Table]:
+    """Runs one SELECT of `select_list(columns)`, and yields its rows about 8 MB at a time, never an empty table.
+
+    The session uses utf8mb4 and UTC. PyMySQL's errors pass through, and a value without a text form raises TableError.
+    Stopping while the server still has rows to send closes the connection.
+    """
+    connection.query(sql, unbuffered=True)
+    result, names = connection._result, [column.name for column in columns]
+    try:
+        unconverted = [field.charsetnr == _BINARY_COLLATION for field in result.fields]
+        for batch in _batches(connection):
+            if not result.unbuffered_active and result.warning_count:
+                _refuse_cut_values(connection)
+                result.warning_count = 0
+            yield pa.table([_canonical(*each) for each in zip(columns, batch, unconverted, strict=True)], names=names)
+        if result.warning_count:
+            _refuse_cut_values(connection)
+    finally:
+        if result.unbuffered_active:
+            result.unbuffered_active = False
+            connection._force_close()
+
+
+def _batches(connection: Any) -> Iterator[list[pa.Array]]:
+    result = connection._result
+    if f"{__package__}.result_stream" not in sys.modules:
+        result.converters = [(None, None)] * result.field_count
+        rows: list[tuple[bytes | None, ...]] = []
+        size = 0
+        while len(rows) < _SMALL_ROWS and size < _SMALL_BYTES and (row := result._read_rowdata_packet_unbuffered()):
+            rows.append(row)
+            size += sum(map(len, filter(None, row)))
+        if rows:
+            yield [pa.array(values, pa.binary()) for values in zip(*rows, strict=True)]
+    if result.unbuffered_active:
+        from wakeline.connectors.mysql.values.result_stream import ResultStream
+
+        yield from ResultStream(connection).batches()
+
+
+def _refuse_cut_values(connection: Any) -> None:
+    for _, code, message in connection.show_warnings():
+        if int(code) == ER.WARN_ALLOWED_PACKET_OVERFLOWED:
+            raise TableError(f"The server withheld a value: {message}", "Raise its max_allowed_packet.")
+
+
+def _canonical(column: Column, values: pa.Array, unconverted: bool) -> pa.Array:
+    try:
+        if column.kind in _BYTE_KINDS:
+            return forms.bytes_text(values)
+        text = charsets.to_text(values, column.charset if unconverted else None)
+    except (UnicodeError, pa.ArrowCapacityError) as error:
+        raise forms.unfit(column, error) from None
+    match column.kind:
+        case Kind.FLOAT:
+            return forms.float_text(text.cast(pa.float64()).cast(pa.float32()))
+        case Kind.DOUBLE:
+            return forms.float_text(text.cast(pa.float64()))
+        case Kind.INSTANT:
+            return pc.binary_join_element_wise(text, "+00", "")
+        case Kind.TEXT if base_type(column) == "char":  # padded under PAD_CHAR_TO_FULL_LENGTH
+            return forms.without_padding(text)
+    return text
+
+
+def literal(column: Column, value: str | None) -> str:
+    """SQL for a canonical value, which compares with the column in the order of its index under any sql_mode."""
+    if value is None:
+        return "NULL"
+    try:
+        return _literal(column, value)
+    except ValueError:
+        raise TableError(
+            f"{value[:80]!r} is not a value of column {column.name}, which is {column.native[:80]}",
+            "If the column has changed, load the table again.",
+        ) from None
+
+
+def _literal(column: Column, value: str) -> str:
+    match column.kind:
+        case Kind.INTEGER | Kind.DECIMAL | Kind.YEAR:
+            return _checked(r"-?\d+(\.\d+)?", value)
+        case Kind.FLOAT | Kind.DOUBLE:
+            number = pa.scalar(value).cast(pa.float32() if column.kind == Kind.FLOAT else pa.float64()).as_py()
+            return _checked(r"[-+.\de]+", f"{number:.17e}")
+        case Kind.BITS:
+            return str(int(value, 2))
+        case Kind.ENUM:
+            return "0" if not value and value not in column.labels else str(column.labels.index(value) + 1)
+        case Kind.SET:
+            return str(sum(1 << column.labels.index(label) for label in value.split(","))) if value else "0"
+        case Kind.DATE | Kind.DATETIME | Kind.INSTANT:
+            return _moment(_checked(r"\d{4}-\d\d-\d\d( [\d:.]+)?", value.removesuffix("+00")))
+        case Kind.DURATION:
+            return "TIME'" + _checked(r"-?[\d:.]+", value) + "'"
+        case kind if kind in _BYTE_KINDS:
+            return "_binary x'" + _checked("[0-9a-f]*", value.removeprefix("\\x")) + "'"
+    sql = f"_utf8mb4 x'{value.encode().hex()}'"
+    if column.charset and column.charset != "utf8mb4":
+        sql = f"CONVERT({sql} USING {quote(column.charset)})"
+    return f"{sql} COLLATE {quote(column.collation)}" if column.charset and column.collation else sql
+
+
+def _moment(value: str) -> str:
+    year, month, day = map(int, value[:10].split("-"))
+    if year and 1 <= month <= 12 and 1 <= day <= calendar.monthrange(year, month)[1]:
+        return f"'{value}'"
+    return re.sub("[- :]", "", value)  # as a string, a strict sql_mode would refuse it
+
+
+def _checked(pattern: str, value: str) -> str:
+    if not re.fullmatch(pattern, value, re.ASCII):
+        raise ValueError(value)
+    return value
