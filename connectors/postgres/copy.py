@@ -14,7 +14,11 @@ import pyarrow as pa
 from psycopg2.extensions import connection as Connection
 from pyarrow import csv
 
+from wakeline.connectors.postgres.connection import quote
+
 _BATCH_BYTES = 8 << 20
+_MESSAGE_BYTES = 128 << 10
+_WRITING = csv.WriteOptions(include_header=False, quoting_style="all_valid")
 _PARSING = csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False)
 
 
@@ -30,7 +34,7 @@ def copy_out(connection: Connection, select_sql: str, names: Sequence[str]) -> I
     block: bytes | BaseException | None = b""
     try:
         while isinstance(block := blocks.ready.get(), bytes):
-            yield _parse(block, names)
+            yield _parse(block, names, skip_rows=1)
         if block:
             raise block
     finally:
@@ -40,6 +44,24 @@ def copy_out(connection: Connection, select_sql: str, names: Sequence[str]) -> I
             while isinstance(blocks.ready.get(), bytes):
                 pass
         thread.join()
+
+
+def encode(rows: pa.Table) -> bytes:
+    """Rows as `copy_in` takes them. Every value is quoted, so that none reads as NULL or as the end of the data."""
+    output = pa.BufferOutputStream()
+    csv.write_csv(rows, output, _WRITING)
+    return bytes(output.getvalue().to_pybytes())
+
+
+def decode(encoded: bytes, names: Sequence[str]) -> pa.Table:
+    return _parse(encoded, names, skip_rows=0)
+
+
+def copy_in(connection: Connection, relation: str, names: Sequence[str], encoded: bytes) -> None:
+    """Appends rows to a table, whose name comes quoted. Raises the driver's errors."""
+    statement = f"COPY {relation} ({', '.join(map(quote, names))}) FROM STDIN (FORMAT csv)"
+    with connection.cursor() as cursor:
+        cursor.copy_expert(statement, io.BytesIO(encoded), _MESSAGE_BYTES)
 
 
 class _Blocks(io.RawIOBase):
@@ -70,8 +92,8 @@ class _Blocks(io.RawIOBase):
             self.ready.put(None)
 
 
-def _parse(block: bytes, names: Sequence[str]) -> pa.Table:
-    reading = csv.ReadOptions(use_threads=False, block_size=len(block) + 1, skip_rows=1, column_names=names)
+def _parse(block: bytes, names: Sequence[str], skip_rows: int) -> pa.Table:
+    reading = csv.ReadOptions(use_threads=False, block_size=len(block) + 1, skip_rows=skip_rows, column_names=names)
     converting = csv.ConvertOptions(
         check_utf8=False,
         column_types=dict.fromkeys(names, pa.string()),

@@ -1,0 +1,146 @@
+"""What a table in the sink really looks like. Its owner may have made or changed it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+
+from wakeline.connectors.errors import TableError
+from wakeline.connectors.postgres.connection import literal, qualified
+from wakeline.connectors.postgres.sink.session import Session
+from wakeline.connectors.schema import Table
+
+_FRESH_SECONDS = 60
+
+_DESCRIBE = """
+SET LOCAL search_path = pg_catalog;
+WITH family AS (SELECT {oid} AS oid UNION SELECT relid FROM pg_partition_tree({oid}))
+SELECT json_build_object(
+  'partitioned', relkind = 'p',
+  'is_table', relkind IN ('r', 'p'),
+  'has_triggers', EXISTS (SELECT FROM pg_trigger JOIN family ON tgrelid = family.oid
+    WHERE tgenabled = 'O' AND tgfoid <> 'unique_key_recheck'::regproc),
+  'on_delete', ARRAY(SELECT DISTINCT confdeltype FROM pg_constraint JOIN family ON confrelid = family.oid),
+  'columns', (SELECT coalesce(json_object_agg(attname, json_build_object(
+      'type', format_type(atttypid, atttypmod),
+      'bare_type', format_type(atttypid, -1),
+      'has_array', t.typarray <> 0 AND t.typdelim = ',' AND (t.typcategory <> 'A' OR t.typtype = 'd'),
+      'equals', coalesce((SELECT format('OPERATOR(%s.=)', oprnamespace::regnamespace) FROM pg_operator
+        WHERE oprname = '=' AND oprleft = oprright AND oprleft IN (t.oid, t.typbasetype) LIMIT 1), '='),
+      'nullable', NOT attnotnull,
+      'has_default', atthasdef OR attidentity <> '',
+      'generated', attgenerated <> '',
+      'always_identity', attidentity = 'a') ORDER BY attnum), '{{}}')
+    FROM pg_attribute JOIN pg_type t ON t.oid = atttypid WHERE attrelid = c.oid AND attnum > 0),
+  'indexes', ARRAY(SELECT json_build_object(
+      'name', (SELECT relname FROM pg_class WHERE oid = indexrelid),
+      'primary', indisprimary,
+      'unique', indisunique AND indimmediate,
+      'columns', ARRAY(SELECT coalesce(attname, '')
+        FROM unnest(indkey[:indnkeyatts - 1]) WITH ORDINALITY k (number, place)
+        LEFT JOIN pg_attribute ON attrelid = indrelid AND attnum = number ORDER BY place))
+    FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indpred IS NULL))::text
+FROM pg_class c WHERE oid = {oid}
+"""
+
+
+class Attribute(Struct, frozen=True):
+    type: str
+    bare_type: str  # without length or precision: a cast to it never cuts a value
+    has_array: bool  # whether a comma-separated array of this type unnests into its values
+    equals: str  # the operator; an extension's is not on the search path
+    nullable: bool
+    has_default: bool
+    generated: bool
+    always_identity: bool
+
+
+class Index(Struct, frozen=True):
+    name: str
+    primary: bool
+    unique: bool  # and checked at once
+    columns: tuple[str, ...]
+
+
+class Target(Struct, frozen=True):
+    partitioned: bool
+    is_table: bool
+    has_triggers: bool  # foreign keys count
+    on_delete: frozenset[str]  # what the foreign keys that point here do, in the letters of pg_constraint
+    columns: dict[str, Attribute]
+    indexes: tuple[Index, ...]
+
+    @property
+    def primary_key(self) -> Index | None:
+        return next((index for index in self.indexes if index.primary), None)
+
+    def enforces(self, key: Sequence[str]) -> bool:
+        return any(index.unique and set(index.columns) == set(key) for index in self.indexes)
+
+    def finds(self, key: Sequence[str]) -> bool:
+        """Whether an index leads from a key straight to its row."""
+        return bool(key) and any(set(index.columns[: len(key)]) == set(key) for index in self.indexes)
+
+    def writable(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if not self.columns[name].generated]
+
+    def own_rows(self, table: Table) -> str:
+        """The table for a FROM clause: with its partitions, without the tables that inherit from it."""
+        return ("" if self.partitioned else "ONLY ") + relation(table)
+
+
+def relation(table: Table) -> str:
+    return qualified(table.schema, table.name)
+
+
+def relation_oid(table: Table) -> str:
+    """An expression that is NULL if there is no such table. Unlike `to_regclass` it needs no privilege."""
+    return (
+        f"(SELECT r.oid FROM pg_class r JOIN pg_namespace s ON s.oid = r.relnamespace"
+        f" WHERE s.nspname = {literal(table.schema)} AND r.relname = {literal(table.name)})"
+    )
+
+
+class Catalog:
+    """Remembers descriptions for a while, so that a small commit does not pay for one."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._known: dict[str, tuple[float, list[str], Target]] = {}
+
+    def describe(self, table: Table) -> Target | None:
+        self._known.pop(table.id, None)
+        found = self._session.run(_DESCRIBE.format(oid=relation_oid(table)))
+        return msgspec.json.decode(found[0][0], type=Target) if found else None
+
+    def require(self, table: Table) -> Target:
+        if target := self.describe(table):
+            return target
+        raise TableError(f"The sink has no table {table.id}", "Load it again with `wakeline resync`.")
+
+    def for_writing(self, table: Table) -> Target:
+        """The description of a table that has all the source's columns, and whose triggers can be dealt with."""
+        expiry, names, target = self._known.get(table.id, (0, [], None))
+        if target and expiry > time.monotonic() and names == table.names:
+            return target
+        target = self.require(table)
+        if missing := [name for name in table.names if name not in target.columns]:
+            raise TableError(
+                f"The sink's table {table.id} has no column {missing[0]}", "Add it, then resume the table."
+            )
+        if target.has_triggers and not (self._session.skips_triggers or self._session.settings.fire_triggers):
+            raise TableError(
+                f"The sink's table {table.id} has triggers or foreign keys, and the user may not skip them",
+                "Grant the user the right to set session_replication_role, or set sink.triggers to fire.",
+            )
+        self._known[table.id] = time.monotonic() + _FRESH_SECONDS, table.names, target
+        return target
+
+    def has_rows(self, table: Table, target: Target) -> bool:
+        return bool(self._session.run(f"SELECT 1 FROM {target.own_rows(table)} LIMIT 1"))
+
+    def forget(self) -> None:
+        self._known.clear()

@@ -1,0 +1,94 @@
+"""Writes batches: first in the cheapest way, which nearly always works, and else in a way that always does."""
+
+from __future__ import annotations
+
+from psycopg2.errors import ExclusionViolation, GeneratedAlways, UniqueViolation
+
+from wakeline.connectors.errors import TableError
+from wakeline.connectors.postgres import copy
+from wakeline.connectors.postgres.sink.batches import Arrays, Batch
+from wakeline.connectors.postgres.sink.catalog import Target, relation
+from wakeline.connectors.postgres.sink.session import Session
+from wakeline.connectors.postgres.sink.statements import Statements
+from wakeline.connectors.schema import Table
+
+CONFLICTS = (UniqueViolation, ExclusionViolation)
+_HARMLESS_ON_DELETE = frozenset("ar")  # no action, restrict
+
+
+class RowWriter:
+    """Works inside a transaction, and raises the driver's errors. After a conflict the transaction is still usable."""
+
+    def __init__(self, session: Session, table: Table, target: Target) -> None:
+        self._session, self._table, self._target = session, table, target
+        self._statements = Statements(table, target)
+        self._fires = session.settings.fire_triggers and target.has_triggers
+
+    def append(self, encoded: bytes) -> None:
+        """Adds rows that are known to be new."""
+        names = self._target.writable(self._table.names)
+        if names != self._table.names:
+            encoded = copy.encode(copy.decode(encoded, self._table.names).select(names))
+        copy.copy_in(self._session.connection, relation(self._table), names, encoded)
+
+    def write(self, batch: Batch) -> None:
+        for way in (self._bet_on_new_keys, self._overwrite, self._reinsert):
+            try:
+                way(batch)
+            except (*CONFLICTS, GeneratedAlways):
+                self._session.run("ROLLBACK TO batch; RELEASE batch")
+                if way == self._reinsert:
+                    raise
+            else:
+                self._session.run("RELEASE batch")
+                return
+
+    @property
+    def settings(self) -> str:
+        """For the rest of the transaction. The user's triggers get the planner and the search path they expect."""
+        # Left to itself the planner reads the whole table for a batch of a hundredth of its size.
+        scans = "off" if self._target.finds(self._table.key) and not self._fires else "DEFAULT"
+        planner = "".join(f"SET LOCAL enable_{way} TO {scans};" for way in ("seqscan", "hashjoin", "mergejoin"))
+        return f"{planner} SET LOCAL search_path TO {'DEFAULT' if self._fires else 'pg_catalog'}"
+
+    def _bet_on_new_keys(self, batch: Batch) -> None:
+        if self._table.key and not self._target.enforces(self._table.key):  # nothing would tell a lost bet
+            self._overwrite(batch)
+            return
+        self._change_existing(batch)
+        if batch.inserts:
+            self.append(batch.inserts)
+
+    def _overwrite(self, batch: Batch) -> None:
+        self._change_existing(batch)
+        if inserts := self._inserts(batch):
+            present = self._session.count(self._statements.update(inserts)) if self._table.key else 0
+            if present < inserts.count:
+                self._session.run(self._statements.insert_missing(inserts))
+
+    def _reinsert(self, batch: Batch) -> None:
+        """For rows that trade unique values, and for an identity column that no UPDATE may set."""
+        if self._fires and self._target.on_delete - _HARMLESS_ON_DELETE:
+            raise TableError(
+                f"Rows of {self._table.id} conflict in a unique index, and moving them would cascade to other tables",
+                "Make that constraint deferrable, or set sink.triggers to skip.",
+            )
+        whole = [rows for rows in (batch.updates, self._inserts(batch)) if rows]
+        steps = self._first_steps(batch)
+        if self._table.key and (whole or batch.patches):
+            steps.append(self._statements.reinsert([*whole, *batch.patches]))
+        self._session.run(b";".join([*steps, *map(self._statements.insert_missing, whole)]))
+
+    def _change_existing(self, batch: Batch) -> None:
+        steps = [*self._first_steps(batch), *map(self._statements.update, batch.patches)]
+        if not batch.updates:
+            self._session.run(b";".join(steps))
+        elif self._session.count(b";".join([*steps, self._statements.update(batch.updates)])) < batch.updates.count:
+            self._session.run(self._statements.insert_missing(batch.updates))
+
+    def _first_steps(self, batch: Batch) -> list[bytes]:
+        start = f"{self.settings}; SAVEPOINT batch".encode()
+        return [start, self._statements.delete(batch.deletes)] if batch.deletes else [start]
+
+    def _inserts(self, batch: Batch) -> Arrays | None:
+        return Arrays.of(copy.decode(batch.inserts, self._table.names)) if batch.inserts else None

@@ -1,0 +1,124 @@
+"""The sink's connection, and what an error means for the table that a statement was about."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import psycopg2
+from psycopg2.errors import InsufficientPrivilege
+from psycopg2.extensions import TRANSACTION_STATUS_IDLE
+from psycopg2.extensions import connection as Connection
+
+from wakeline.connectors.errors import RowError, TableError
+from wakeline.connectors.postgres.connection import connect, explain, message, translated
+from wakeline.connectors.schema import Table
+from wakeline.connectors.sink import SinkSettings
+
+# Bad data, a broken constraint, a check option, a value too large, an exception from a trigger.
+_ROW_STATES = ("22", "23", "44", "54", "P0")
+# A missing or unfit object, an unsupported feature, dependent objects, a row changed twice, a table in a wrong state.
+_TABLE_STATES = ("42", "3F", "0A", "2B", "21", "27", "55000")
+_LONGEST_MESSAGE = 400
+
+
+class Session:
+    """Connects at first use, and again after a connection is lost."""
+
+    def __init__(self, settings: SinkSettings) -> None:
+        self.settings = settings
+        self.skips_triggers = False
+        self._connection: Connection | None = None
+        self._depth = 0
+
+    @property
+    def connection(self) -> Connection:
+        assert self._connection is not None, "used outside `connected`"
+        return self._connection
+
+    @property
+    def is_lost(self) -> bool:
+        return self._connection is not None and bool(self._connection.closed)
+
+    @property
+    def in_transaction(self) -> bool:
+        return not self.connection.closed and self.connection.get_transaction_status() != TRANSACTION_STATUS_IDLE
+
+    @contextlib.contextmanager
+    def connected(self) -> Iterator[None]:
+        """Surrounds every call. Only an outermost block reconnects, so no transaction goes on in another session."""
+        self._depth += 1
+        try:
+            with translated(self.settings.address):
+                if self._depth == 1 and (self._connection is None or self._connection.closed):
+                    self._connect()
+                yield
+        finally:
+            self._depth -= 1
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Rolls back what the block begins and does not commit. BEGIN and COMMIT travel with its other statements."""
+        with self.connected():
+            try:
+                yield
+            finally:
+                if self.in_transaction:
+                    try:
+                        self.run("ROLLBACK")
+                    except psycopg2.Error:
+                        self.close()
+
+    @contextlib.contextmanager
+    def about(self, table: Table, rows: bool = False) -> Iterator[None]:
+        """Blames the table for what the server refuses, or with `rows` some row of it."""
+        try:
+            yield
+        except psycopg2.Error as error:
+            state, said = error.pgcode or "", message(self.settings.address, error)[:_LONGEST_MESSAGE]
+            if isinstance(error, InsufficientPrivilege) or not state.startswith(_ROW_STATES + _TABLE_STATES):
+                raise explain(self.settings.address, error) from None
+            if rows and state.startswith(_ROW_STATES):
+                remedy = "Correct the row in the source or the table in the sink, or set pipeline.on_bad_row."
+                raise RowError(f"PostgreSQL refuses a row of {table.id}: {said}", remedy) from None
+            remedy = "Make the sink's table fit the source's, then resume the table."
+            raise TableError(f"PostgreSQL cannot use the table {table.id}: {said}", remedy) from None
+
+    def run(self, sql: str | bytes, parameters: Sequence[Any] | None = None) -> list[tuple[Any, ...]]:
+        """The rows of the last statement."""
+        with self.connection.cursor() as cursor:
+            cursor.execute(sql, parameters)
+            return cursor.fetchall() if cursor.description else []
+
+    def count(self, sql: bytes) -> int:
+        """How many rows the last statement changed."""
+        with self.connection.cursor() as cursor:
+            cursor.execute(sql)
+            return cursor.rowcount
+
+    def attempt(self, sql: str, *tolerated: type[psycopg2.Error]) -> bool:
+        """Runs a statement inside a transaction that outlives the `tolerated` errors. Says whether it worked."""
+        try:
+            self.run(f"SAVEPOINT attempt; {sql}\n; RELEASE attempt")
+        except tolerated:
+            self.run("ROLLBACK TO attempt; RELEASE attempt")
+            return False
+        return True
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+
+    def _connect(self) -> None:
+        self._connection = connect(self.settings.address, f"wakeline sink {self.settings.pipeline}")
+        # The source forgets its log once a commit returns, so a commit must be on disk by then.
+        self.run(
+            "SELECT set_config('synchronous_commit', 'local', false)"
+            " WHERE current_setting('synchronous_commit') = 'off'"
+        )
+        self.skips_triggers = False
+        if not self.settings.fire_triggers:
+            with contextlib.suppress(InsufficientPrivilege):
+                self.run("SET session_replication_role = replica")
+                self.skips_triggers = True

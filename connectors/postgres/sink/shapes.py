@@ -1,0 +1,216 @@
+"""Creates tables, makes existing ones fit, and follows the source's schema changes."""
+
+from __future__ import annotations
+
+import psycopg2
+from psycopg2 import errors
+
+from wakeline.connectors.errors import TableError
+from wakeline.connectors.postgres.connection import literal, quote
+from wakeline.connectors.postgres.sink.bookkeeping import Bookkeeping, Notes
+from wakeline.connectors.postgres.sink.catalog import Catalog, Target, relation, relation_oid
+from wakeline.connectors.postgres.sink.definitions import create_schema, define_types
+from wakeline.connectors.postgres.sink.fit import bad_names, misfits, obstacles
+from wakeline.connectors.postgres.sink.session import Session
+from wakeline.connectors.postgres.sink.types import collated_type, column_definition, column_type, holds
+from wakeline.connectors.schema import Alteration, Column, Table
+from wakeline.connectors.sink import Load
+
+# Pairs of statements that remove and bring back each unique or exclusion rule but the key's, foreign keys first.
+_UNIQUE_RULES = """
+SET LOCAL search_path = pg_catalog;
+WITH rules AS (
+  SELECT indexrelid, indrelid FROM pg_index WHERE indrelid = {oid} AND (indisunique OR indisexclusion)
+    AND (SELECT relname FROM pg_class WHERE oid = indexrelid) <> ALL ({kept}::name[]))
+SELECT contype <> 'f', format('ALTER TABLE %s DROP CONSTRAINT %I', conrelid::regclass, conname),
+  format('ALTER TABLE %s ADD CONSTRAINT %I %s', conrelid::regclass, conname, pg_get_constraintdef(oid))
+FROM pg_constraint JOIN rules ON conindid = indexrelid WHERE conparentid = 0
+UNION ALL
+SELECT true, format('DROP INDEX %s', indexrelid::regclass), replace(pg_get_indexdef(indexrelid), ' ON ONLY ', ' ON ')
+FROM rules WHERE NOT EXISTS (SELECT FROM pg_constraint WHERE conindid = indexrelid AND contype <> 'f')
+ORDER BY 1
+"""
+
+
+class Shapes:
+    """Works inside a transaction, and raises the driver's errors."""
+
+    def __init__(self, session: Session, catalog: Catalog, books: Bookkeeping) -> None:
+        self._session, self._catalog, self._books = session, catalog, books
+
+    def make_ready(self, load: Load, replace: bool) -> None:
+        table = load.table
+        _refuse_bad_names(table)
+        target, notes = self._catalog.describe(table), self._books.notes(table)
+        define_types(self._session, table)
+        if target is None:
+            self._create(table)
+            notes = Notes(key_due=True)
+        elif target.is_table and (replace or load.merge):
+            if not load.merge:
+                self.empty(table, target)
+            self._fit_columns(table, target, notes, load.merge)
+            self._fit_key(table, notes)
+        elif target.is_table and self._catalog.has_rows(table, target):
+            raise TableError(f"The sink's table {table.id} already has rows", "Set sink.existing to replace or merge.")
+        elif problems := misfits(table, target):
+            raise TableError(problems[0], "Change or drop that table, or set sink.existing to replace.")
+        self._remember(table, notes)
+        if load.merge:
+            self.build_key(table)
+
+    def build_key(self, table: Table) -> None:
+        """Sorting a full table once is cheaper than keeping an index while it fills."""
+        notes = self._books.notes(table)
+        if not notes.key_due:
+            return
+        target = self._catalog.require(table)
+        if table.key and not target.enforces(table.key):
+            columns = ", ".join(map(quote, table.key))
+            if target.primary_key or target.partitioned:
+                if not target.finds(table.key):
+                    self._session.run(f"CREATE INDEX ON {relation(table)} ({columns})")
+            else:
+                self._alter(table, f"ADD PRIMARY KEY ({columns})")
+        notes.key_due = False
+        self._books.note(table, notes)
+
+    def set_unique_rules_aside(self, table: Table) -> bool:
+        """Splits show different moments, so until a load ends two rows may hold one unique value. Says if any went."""
+        indexes = self._catalog.require(table).indexes
+        kept = ", ".join(literal(index.name) for index in indexes if set(index.columns) == set(table.key))
+        rules = self._session.run(_UNIQUE_RULES.format(oid=relation_oid(table), kept=f"ARRAY[{kept}]"))
+        notes = self._books.notes(table)
+        for _, remove, bring_back in rules:
+            self._session.run(remove)
+            notes.set_aside.insert(0, bring_back)
+        self._books.note(table, notes)
+        return bool(rules)
+
+    def has_set_aside(self, table: Table, conflict: psycopg2.Error) -> bool:
+        """Whether the index that a split ran into has gone meanwhile, thanks to another split."""
+        index = conflict.diag.schema_name, conflict.diag.constraint_name
+        query = "SELECT 1 FROM pg_indexes WHERE (schemaname, indexname) = (%s, %s)"
+        return bool(self._books.notes(table).set_aside) and not self._session.run(query, index)
+
+    def bring_unique_rules_back(self, table: Table) -> None:
+        notes = self._books.notes(table)
+        if notes.set_aside:
+            for statement in notes.set_aside:  # the owner may have done it, or the column may be gone
+                self._session.attempt(statement, errors.DuplicateObject, errors.DuplicateTable, errors.UndefinedColumn)
+            notes.set_aside = []
+            self._books.note(table, notes)
+
+    def empty(self, table: Table, target: Target) -> None:
+        """The server refuses TRUNCATE where a foreign key points or a trigger is pending, and without its privilege."""
+        refusals = errors.FeatureNotSupported, errors.ObjectInUse, errors.InsufficientPrivilege
+        if self._session.settings.fire_triggers:
+            self._session.run("SET LOCAL search_path TO DEFAULT")
+        if not self._session.attempt(f"TRUNCATE {target.own_rows(table)}", *refusals):
+            self._session.run(f"DELETE FROM {target.own_rows(table)}")
+
+    def alter(self, alteration: Alteration) -> None:
+        old, new, origins = alteration.old, alteration.new, alteration.origins
+        _refuse_bad_names(new)
+        target = self._catalog.require(new)
+        define_types(self._session, new)
+        for name in old.names:
+            if name not in origins.values():
+                self._alter(new, f"DROP COLUMN IF EXISTS {quote(name)}")
+        # The owner of the table may have been first to rename a column.
+        renamed = [(was, name) for name, was in origins.items() if was != name and was in target.columns]
+        for number, (was, _) in enumerate(renamed):  # in two steps, as columns may trade names
+            self._alter(new, f"RENAME {quote(was)} TO _wakeline_{number}")
+        for number, (_, name) in enumerate(renamed):
+            self._alter(new, f"RENAME _wakeline_{number} TO {quote(name)}")
+        target = self._catalog.require(new)
+        for column in new.columns:
+            if column.name not in origins or column.name not in target.columns:
+                self._add(new, column, target, alteration.fills.get(column.name))
+                continue
+            before, actual = old.column(origins[column.name]), target.columns[column.name]
+            if collated_type(old, before) != collated_type(new, column):
+                self._follow_type(new, column, actual.type, column_type(old, before))
+            if column.nullable != before.nullable:
+                self._set_nullable(new, column)
+        self._remember(new, self._books.notes(new))
+
+    def _create(self, table: Table) -> None:
+        if not self._session.settings.create_tables:
+            raise TableError(f"The sink has no table {table.id}", "Create it, or set sink.create to tables.")
+        create_schema(self._session, table.schema)
+        columns = ", ".join(column_definition(table, column) for column in table.columns)
+        self._session.run(f"CREATE TABLE {relation(table)} ({columns})")
+
+    def _fit_columns(self, table: Table, target: Target, notes: Notes, keep_rows: bool) -> None:
+        for name in target.columns:
+            if name in notes.types and name not in table.names:
+                self._alter(table, f"DROP COLUMN {quote(name)}")
+            elif name in obstacles(table, target):
+                self._alter(table, f"ALTER {quote(name)} DROP NOT NULL" if keep_rows else f"DROP COLUMN {quote(name)}")
+        for column in table.columns:
+            actual, was = target.columns.get(column.name), notes.types.get(column.name)
+            if actual is None:
+                self._add(table, column, target, None)
+                continue
+            if collated_type(table, column) != was:
+                self._follow_type(table, column, actual.type, was and was.partition(" COLLATE ")[0])
+            if column.nullable != actual.nullable and (was or column.nullable):
+                self._set_nullable(table, column)
+
+    def _fit_key(self, table: Table, notes: Notes) -> None:
+        """Removes a primary key that would refuse the source's rows. One on the owner's own columns stays."""
+        primary = self._catalog.require(table).primary_key
+        if primary and (columns := set(primary.columns)) != set(table.key):
+            too_strict = columns <= set(table.names) and not (table.key and columns > set(table.key))
+            if columns == set(notes.key) or too_strict:
+                self._alter(table, f"DROP CONSTRAINT {quote(primary.name)}")
+                for name in primary.columns:
+                    self._set_nullable(table, table.column(name))
+        notes.key_due = True
+
+    def _add(self, table: Table, column: Column, target: Target, fill: str | None) -> None:
+        name = quote(column.name)
+        if fill is not None and "\0" in fill:
+            cause = f"PostgreSQL cannot store the NUL character in the default of {column.name} in {table.id}"
+            raise TableError(cause, "Correct the rows in the source, and load the table again.")
+        if column.name in target.columns:
+            if fill is not None:
+                self._session.run(f"UPDATE {target.own_rows(table)} SET {name} = {literal(fill)}")
+            return
+        # A constant default fills the old rows without a rewrite, and they keep it once it is dropped.
+        default = "" if fill is None else f" DEFAULT {literal(fill)}"
+        if not self._session.attempt(
+            f"ALTER TABLE {relation(table)} ADD {column_definition(table, column)}{default}", errors.NotNullViolation
+        ):
+            self._alter(table, f"ADD {name} {collated_type(table, column)}")
+        if default:
+            self._alter(table, f"ALTER {name} DROP DEFAULT")
+
+    def _follow_type(self, table: Table, column: Column, actual: str, was: str | None) -> None:
+        """A type that the table's owner chose stays for as long as it holds the source's values."""
+        if actual != was and holds(actual, column_type(table, column)):
+            return
+        name = quote(column.name)
+        change = f"ALTER TABLE {relation(table)} ALTER {name} TYPE {collated_type(table, column)}"
+        if not self._session.attempt(change, errors.DatatypeMismatch):
+            self._session.run(f"{change} USING {name}::text::{column_type(table, column)}")
+
+    def _set_nullable(self, table: Table, column: Column) -> None:
+        """As far as the sink allows: it may keep rows that the source has deleted, and have a key of its own."""
+        change = (
+            f"ALTER TABLE {relation(table)} ALTER {quote(column.name)} {'DROP' if column.nullable else 'SET'} NOT NULL"
+        )
+        self._session.attempt(change, errors.NotNullViolation, errors.InvalidTableDefinition, errors.SyntaxError)
+
+    def _remember(self, table: Table, notes: Notes) -> None:
+        notes.types, notes.key = {column.name: collated_type(table, column) for column in table.columns}, table.key
+        self._books.note(table, notes)
+
+    def _alter(self, table: Table, action: str) -> None:
+        self._session.run(f"ALTER TABLE {relation(table)} {action}")
+
+
+def _refuse_bad_names(table: Table) -> None:
+    if problems := bad_names(table):
+        raise TableError(problems[0], "Rename it, or leave the table out.")

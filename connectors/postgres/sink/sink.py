@@ -1,0 +1,178 @@
+"""The `Sink` interface, on one connection."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar
+
+import msgspec
+import pyarrow as pa
+from psycopg2 import errors
+
+from wakeline.connectors.compaction import compact
+from wakeline.connectors.errors import RowError, SetupError, TableError, TransientError
+from wakeline.connectors.findings import Finding
+from wakeline.connectors.positions import Cursor
+from wakeline.connectors.postgres import copy
+from wakeline.connectors.postgres.connection import quote
+from wakeline.connectors.postgres.sink.batches import Arrays, Batch
+from wakeline.connectors.postgres.sink.bookkeeping import Bookkeeping
+from wakeline.connectors.postgres.sink.catalog import Catalog
+from wakeline.connectors.postgres.sink.checks import Checks
+from wakeline.connectors.postgres.sink.rows import CONFLICTS, RowWriter
+from wakeline.connectors.postgres.sink.session import Session
+from wakeline.connectors.postgres.sink.shapes import Shapes
+from wakeline.connectors.postgres.sink.transaction import PostgresTransaction
+from wakeline.connectors.postgres.sink.types import reading_cast
+from wakeline.connectors.schema import Table
+from wakeline.connectors.sink import Load, Receipt, SinkSettings, Stored
+
+
+class PostgresSink:
+    keeps_history: ClassVar[bool] = False
+    commit_interval: ClassVar[float] = 0.0
+
+    def __init__(self, settings: SinkSettings) -> None:
+        self._settings = settings
+        self._session = Session(settings)
+        self._catalog, self._books = Catalog(self._session), Bookkeeping(self._session)
+
+    def check(self, tables: Sequence[Table]) -> list[Finding]:
+        try:
+            with self._session.connected():
+                return Checks(self._session, self._catalog, self._books).findings(tables)
+        except (SetupError, TransientError) as error:
+            return [Finding(error.cause, error.remedy)]
+
+    def has_rows(self, table: Table) -> bool:
+        with self._session.connected(), self._session.about(table):
+            target = self._catalog.describe(table)
+            return target is not None and self._catalog.has_rows(table, target)
+
+    def stored(self) -> dict[str, Stored]:
+        with self._session.connected():
+            return self._books.stored()
+
+    def open(self) -> dict[str, Stored]:
+        with self._session.connected():
+            self._books.open()
+            return self._books.stored()
+
+    def stage(self, load: Load, split: str, rows: Iterable[pa.Table], report: bytes, cursor: Cursor) -> Receipt:
+        table = load.table
+        with self._fenced(), self._session.about(table, rows=True):
+            try:
+                return self._stage(load, split, rows, report)
+            except CONFLICTS as conflict:
+                self._session.run("ROLLBACK")
+                self._books.begin()
+                self._books.join_load(load, alone=True)
+                shapes = Shapes(self._session, self._catalog, self._books)
+                if not shapes.set_unique_rules_aside(table) and not shapes.has_set_aside(table, conflict):
+                    raise
+                self._session.run("COMMIT")
+        raise TransientError(
+            f"A unique value of {table.id} moved between splits, so its index waits for the load's end"
+        )
+
+    def prepare(self, table: Table, changes: pa.Table) -> list[bytes]:
+        return [msgspec.msgpack.encode(Batch.of(compact(table, changes)))] if len(changes) else []
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[PostgresTransaction]:
+        with self._fenced():
+            if self._settings.fire_triggers:  # tables are written one after another, not in the source's order
+                self._session.run("SET CONSTRAINTS ALL DEFERRED")
+            transaction = PostgresTransaction(self._session, self._catalog, self._books)
+            yield transaction
+            transaction.commit()
+
+    def objection(self, table: Table, rows: pa.Table) -> str | None:
+        if not (arrays := Arrays.of(rows)):
+            return None
+        batch = Batch(patches=[arrays])
+        if set(rows.column_names) == set(table.names):
+            batch = Batch(updates=arrays) if table.key else Batch(inserts=copy.encode(rows.select(table.names)))
+        try:
+            with self._trial(), self._session.about(table, rows=True):
+                try:
+                    RowWriter(self._session, table, self._catalog.for_writing(table)).write(batch)
+                except CONFLICTS:
+                    if not (self._books.exists() and self._books.current_load(table)):  # a load sets the index aside
+                        raise
+        except RowError as error:
+            return error.cause
+        return None
+
+    def read(self, table: Table, columns: Sequence[str]) -> Iterator[pa.Table]:
+        # A session of its own, so that the caller may write while it reads.
+        with contextlib.closing(Session(self._settings)) as session, session.connected(), session.about(table):
+            target = Catalog(session).require(table)
+            if missing := [name for name in columns if name not in target.columns]:
+                raise TableError(f"The sink's table {table.id} has no column {missing[0]}", "Load the table again.")
+            selected = (
+                quote(name) + reading_cast(table.column(name), target.columns[name].bare_type) for name in columns
+            )
+            query = f"SELECT {', '.join(selected)} FROM {target.own_rows(table)}"
+            yield from copy.copy_out(session.connection, query, columns)
+
+    def drop(self) -> None:
+        with self._session.transaction():
+            for statement in self._books.drop():  # a half-loaded table may not allow it
+                self._session.attempt(statement, errors.IntegrityError, errors.ProgrammingError)
+            self._session.run("COMMIT")
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _stage(self, load: Load, split: str, rows: Iterable[pa.Table], report: bytes) -> Receipt:
+        table, count = load.table, 0
+        self._books.join_load(load)
+        if earlier := self._books.claim_split(table, split, report):
+            return earlier
+        self._catalog.forget()  # another process began the load, and may have changed the table
+        writer = RowWriter(self._session, table, self._catalog.for_writing(table))
+        self._session.run(writer.settings)
+        for piece in filter(len, rows):
+            if load.merge and table.key:
+                writer.write(Batch(updates=Arrays.of(piece)))
+            else:
+                writer.append(copy.encode(piece.select(table.names)))
+            count += len(piece)
+        self._session.run(f"{self._books.counting(table, split, count)}; COMMIT")
+        return Receipt(split, report, count)
+
+    @contextlib.contextmanager
+    def _fenced(self) -> Iterator[None]:
+        """A transaction that only the current generation gets."""
+        try:
+            with self._session.transaction():
+                self._books.begin()
+                yield
+        except BaseException as error:
+            self._catalog.forget()
+            if isinstance(error, TransientError) and self._session.is_lost:
+                self._raise_if_fenced()
+            raise
+
+    def _raise_if_fenced(self) -> None:
+        """A later start ends the sessions of earlier ones, to which that looks like any lost connection."""
+        session = Session(self._settings)
+        with contextlib.suppress(TransientError), contextlib.closing(session), session.transaction():
+            Bookkeeping(session).begin()
+
+    @contextlib.contextmanager
+    def _trial(self) -> Iterator[None]:
+        """A block whose writes are undone, also in the middle of a split or a commit."""
+        with self._session.connected():
+            if not self._session.in_transaction:
+                with self._session.transaction():
+                    self._session.run("BEGIN")
+                    yield
+                return
+            self._session.run("SAVEPOINT trial")
+            try:
+                yield
+            finally:
+                self._session.run("ROLLBACK TO trial; RELEASE trial")

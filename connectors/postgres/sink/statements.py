@@ -1,0 +1,107 @@
+"""The set statements that change a table's rows. The table is `t`, and the rows of the batch are `s`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from wakeline.connectors.errors import RowError
+from wakeline.connectors.postgres.connection import quote
+from wakeline.connectors.postgres.sink.batches import Arrays
+from wakeline.connectors.postgres.sink.catalog import Target, relation
+from wakeline.connectors.schema import Table
+
+# Equal values of these types have equal text, and the reverse.
+_EXACT_TYPES = ("bigint", "integer", "smallint", "uuid")
+
+
+class Statements:
+    def __init__(self, table: Table, target: Target) -> None:
+        self._table, self._target = table, target
+        self._rows = f"{target.own_rows(table)} t"
+        self._same_key = " AND ".join(f"t.{quote(n)} {target.columns[n].equals} s.{quote(n)}" for n in table.key)
+
+    def delete(self, keys: Arrays) -> bytes:
+        if not self._table.key:
+            return self._delete_copies(keys)
+        return _sql(f"DELETE FROM {self._rows} USING ", self._source(keys), f" WHERE {self._same_key}")
+
+    def update(self, rows: Arrays) -> bytes:
+        """Overwrites the rows that are there. The key too: an equal key may be spelled otherwise."""
+        columns = self._target.columns
+        fixed = [name for name in self._table.key if columns[name].always_identity]
+        names = [name for name in self._target.writable(list(rows.columns)) if name not in fixed]
+        if not names:
+            return _sql(f"SELECT FROM {self._rows}, ", self._source(rows), f" WHERE {self._same_key}")
+        assignments = ", ".join(f"{quote(name)} = s.{quote(name)}" for name in names)
+        return _sql(f"UPDATE {self._rows} SET {assignments} FROM ", self._source(rows), f" WHERE {self._same_key}")
+
+    def insert_missing(self, rows: Arrays) -> bytes:
+        names = self._target.writable(list(rows.columns))
+        # OFFSET 0 keeps this a probe per row, whatever the planner believes of the table.
+        fence = " OFFSET 0" if self._target.finds(self._table.key) else ""
+        absent = (
+            f" WHERE NOT EXISTS (SELECT FROM {self._rows} WHERE {self._same_key}{fence})" if self._table.key else ""
+        )
+        return _sql(f"{self._insert(names)} SELECT {_listed(names, 's.')} FROM ", self._source(rows), absent)
+
+    def reinsert(self, sets: Sequence[Arrays]) -> bytes:
+        """Updates by taking all the rows out before any goes back in, so no unique value is ever there twice."""
+        names = self._target.writable(list(self._target.columns))
+        steps = []
+        for number, rows in enumerate(sets):
+            merged = ", ".join(f"{'s' if name in rows.columns else 't'}.{quote(name)}" for name in names)
+            head, tail = (
+                f"out{number} AS (DELETE FROM {self._rows} USING ",
+                f" WHERE {self._same_key} RETURNING {merged})",
+            )
+            steps.append(_sql(head, self._source(rows), tail))
+        everything = " UNION ALL ".join(f"TABLE out{number}" for number in range(len(sets)))
+        return _sql(
+            "WITH ",
+            b", ".join(steps),
+            f", taken AS ({everything}) {self._insert(names)}",
+            " SELECT * FROM taken WHERE (SELECT count(*) FROM taken) > 0",
+        )
+
+    def _delete_copies(self, rows: Arrays) -> bytes:
+        """Rows are compared as text, which every type has, and which tells 1.0 from 1.00 and `a` from `A`."""
+        columns, names = self._target.columns, self._target.writable(list(rows.columns))
+        wanted = ", ".join(f"s.{quote(name)}::{columns[name].type}" for name in names)
+        # A cheap test first spares most rows the conversion, and lets an index on that column help.
+        sieve = b""
+        if exact := next((name for name in names if columns[name].type in _EXACT_TYPES), None):
+            sieve = _sql(f" WHERE t.{quote(exact)} IS NULL OR t.{quote(exact)} = ANY (", rows.columns[exact], ")")
+        return _sql(
+            f"DELETE FROM {self._rows} USING (SELECT t.tableoid AS part, t.ctid AS place, w.copies,"
+            f" row_number() OVER (PARTITION BY w.image) AS copy FROM {self._rows}"
+            f' JOIN (SELECT ROW({wanted})::text COLLATE "C" AS image, count(*) AS copies FROM ',
+            self._source(rows),
+            f" GROUP BY 1) w ON w.image = ROW({_listed(names, 't.')})::text",
+            sieve,
+            ") found WHERE found.copy <= found.copies AND t.ctid = found.place AND t.tableoid = found.part",
+        )
+
+    def _insert(self, names: Sequence[str]) -> str:
+        return f"INSERT INTO {relation(self._table)} ({_listed(names)}) OVERRIDING SYSTEM VALUE"
+
+    def _source(self, rows: Arrays) -> bytes:
+        """The rows with the types of the table. Lengths are checked on assignment, where too much is an error."""
+        selected = []
+        for name, constant in rows.columns.items():
+            if b"\0" in constant:
+                raise RowError(
+                    f"PostgreSQL cannot store the NUL character in the column {name} of {self._table.id}",
+                    "Correct the row in the source, or set pipeline.on_bad_row.",
+                )
+            column = self._target.columns[name]
+            cast = f"::{column.bare_type}[])" if column.has_array else f"::text[])::{column.bare_type}"
+            selected.append(_sql("unnest(", constant, f"{cast} AS {quote(name)}"))
+        return _sql("(SELECT ", b", ".join(selected), ") s")
+
+
+def _listed(names: Iterable[str], prefix: str = "") -> str:
+    return ", ".join(prefix + quote(name) for name in names)
+
+
+def _sql(*parts: str | bytes) -> bytes:
+    return b"".join(part.encode() if isinstance(part, str) else part for part in parts)

@@ -1,0 +1,73 @@
+"""One commit of the writer: rows, schema changes and progress of any number of tables, all or nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import msgspec
+
+from wakeline.connectors.positions import Cursor
+from wakeline.connectors.postgres.sink.batches import Batch
+from wakeline.connectors.postgres.sink.bookkeeping import Bookkeeping
+from wakeline.connectors.postgres.sink.catalog import Catalog
+from wakeline.connectors.postgres.sink.rows import CONFLICTS, RowWriter
+from wakeline.connectors.postgres.sink.session import Session
+from wakeline.connectors.postgres.sink.shapes import Shapes
+from wakeline.connectors.schema import Alteration, Table
+from wakeline.connectors.sink import Load, Receipt
+
+_DECODER = msgspec.msgpack.Decoder(Batch)
+
+
+class PostgresTransaction:
+    def __init__(self, session: Session, catalog: Catalog, books: Bookkeeping) -> None:
+        self._session, self._catalog, self._books = session, catalog, books
+        self._shapes = Shapes(session, catalog, books)
+        self._progress: dict[str, bytes] = {}
+
+    def begin_load(self, load: Load, replace: bool) -> None:
+        with self._session.about(load.table):
+            self._books.switch_load(load.table, load.id)
+            self._shapes.make_ready(load, replace)
+
+    def add_splits(self, load: Load, receipts: Sequence[Receipt]) -> None:
+        """`stage` has committed them."""
+
+    def end_load(self, load: Load) -> None:
+        with self._session.about(load.table):
+            self._books.switch_load(load.table, None)
+            self._shapes.build_key(load.table)
+            self._shapes.bring_unique_rules_back(load.table)
+
+    def apply(self, table: Table, prepared: Sequence[bytes]) -> None:
+        if not prepared:
+            return
+        with self._session.about(table):
+            target = self._catalog.for_writing(table)
+            if table.key and not target.finds(table.key):
+                self._shapes.build_key(table)
+                target = self._catalog.for_writing(table)
+        writer = RowWriter(self._session, table, target)
+        with self._session.about(table, rows=True):
+            for batch in map(_DECODER.decode, prepared):
+                try:
+                    writer.write(batch)
+                except CONFLICTS:
+                    if not (self._books.current_load(table) and self._shapes.set_unique_rules_aside(table)):
+                        raise
+                    writer.write(batch)
+
+    def truncate(self, table: Table, cursor: Cursor) -> None:
+        with self._session.about(table):
+            self._shapes.empty(table, self._catalog.for_writing(table))
+
+    def alter(self, alteration: Alteration) -> None:
+        with self._session.about(alteration.new):
+            self._shapes.alter(alteration)
+
+    def save(self, table: Table, progress: bytes) -> None:
+        self._progress[table.id] = progress
+
+    def commit(self) -> None:
+        # A bare COMMIT after a failed statement would roll back and report success.
+        self._session.run(f"{self._books.saving(self._progress) if self._progress else 'SELECT'}; COMMIT")

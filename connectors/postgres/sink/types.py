@@ -1,0 +1,116 @@
+"""The PostgreSQL type of each source column, spelled as `format_type` spells it, and how two types compare."""
+
+from __future__ import annotations
+
+import re
+
+from wakeline.connectors.postgres.connection import quote
+from wakeline.connectors.schema import Column, Kind, Table
+
+_PLAIN = {
+    Kind.BOOLEAN: "boolean",
+    Kind.FLOAT: "real",
+    Kind.DOUBLE: "double precision",
+    Kind.BYTES: "bytea",
+    Kind.GEOMETRY: "bytea",
+    Kind.VECTOR: "bytea",
+    Kind.DATE: "date",
+    Kind.DURATION: "interval",
+    Kind.INTERVAL: "interval",
+    Kind.YEAR: "smallint",
+    Kind.JSON: "json",  # jsonb would refuse \u0000 and drop repeated keys
+    Kind.UUID: "uuid",
+}
+_CLOCKS = {
+    Kind.DATETIME: "timestamp{} without time zone",
+    Kind.INSTANT: "timestamp{} with time zone",
+    Kind.TIME: "time{} without time zone",
+}
+_INTEGER_DIGITS = {"smallint": 5, "integer": 10, "bigint": 19}
+_LONGEST_VARCHAR = 10_485_760
+_MODIFIERS = re.compile(r"\((-?\d+)(?:,(-?\d+))?\)")
+
+
+def is_native(table: Table, column: Column) -> bool:
+    return table.engine == "postgresql" and bool(column.native)
+
+
+def column_type(table: Table, column: Column) -> str:
+    return column.native if is_native(table, column) else _by_kind(column)
+
+
+def collated_type(table: Table, column: Column) -> str:
+    collation = f" COLLATE {column.collation}" if column.collation and is_native(table, column) else ""
+    return column_type(table, column) + collation
+
+
+def column_definition(table: Table, column: Column) -> str:
+    return f"{quote(column.name)} {collated_type(table, column)}{'' if column.nullable else ' NOT NULL'}"
+
+
+def _by_kind(column: Column) -> str:
+    match column.kind:
+        case Kind.INTEGER:
+            bits = (column.length or 64) + column.unsigned
+            return (
+                "smallint" if bits <= 16 else "integer" if bits <= 32 else "bigint" if bits <= 64 else "numeric(20,0)"
+            )
+        case Kind.DECIMAL:
+            return "numeric" if column.precision is None else f"numeric({column.precision},{column.scale or 0})"
+        case Kind.TEXT if column.length and column.length <= _LONGEST_VARCHAR:
+            return f"character varying({column.length})"
+        case Kind.BITS:
+            return f"bit({column.length})" if column.length else "bit varying"
+        case Kind.DATETIME | Kind.INSTANT | Kind.TIME:
+            return _CLOCKS[column.kind].format("" if column.scale is None else f"({column.scale})")
+        case Kind.ARRAY if column.element:
+            return f"{_by_kind(column.element)}[]"
+    return _PLAIN.get(column.kind, "text")
+
+
+def holds(actual: str, wanted: str) -> bool:
+    """Whether a column of type `actual` is known to keep every value of type `wanted`."""
+    if actual in (wanted, "text", "character varying") or (actual, wanted) == ("jsonb", "json"):
+        return True
+    (name, size, scale), (wanted_name, wanted_size, wanted_scale) = _parts(actual), _parts(wanted)
+    if wanted in _INTEGER_DIGITS:
+        if actual in _INTEGER_DIGITS:
+            return _INTEGER_DIGITS[actual] >= _INTEGER_DIGITS[wanted]
+        wanted_name, wanted_size = "numeric", _INTEGER_DIGITS[wanted]
+    if name != wanted_name:
+        return (actual, wanted) == ("double precision", "real")
+    if size is None or wanted_size is None:
+        return size is None or (name.startswith("time") and size == 6)
+    return name != "bit" and scale >= wanted_scale and size - scale >= wanted_size - wanted_scale
+
+
+def rounds(actual: str, wanted: str) -> bool:
+    """Whether such a column would change some value without an error."""
+    if holds(actual, wanted):
+        return False
+    (name, size, scale), (wanted_name, wanted_size, wanted_scale) = _parts(actual), _parts(wanted)
+    if name in ("real", "double precision"):
+        return wanted != "smallint" and (name, wanted) != ("double precision", "integer")
+    if name == "numeric" and size is not None:
+        has_scale = wanted in _INTEGER_DIGITS or (wanted_name == "numeric" and wanted_size is not None)
+        return not has_scale or scale < wanted_scale
+    if name.startswith(("date", "time ")) and wanted_name.startswith("timestamp"):
+        return True
+    if name.startswith(("time", "interval")) and size is not None and wanted != "date":
+        return size < (6 if wanted_size is None else wanted_size)
+    return name in ("money", "name", '"char"')
+
+
+def reading_cast(column: Column, actual: str) -> str:
+    """What makes a column of the owner's type read as text of the source's kind."""
+    if actual == "boolean" and column.kind == Kind.INTEGER:
+        return "::integer"
+    if actual.startswith("timestamp") and column.kind in (Kind.DATE, Kind.DATETIME, Kind.INSTANT):
+        return f"::{_by_kind(column)}"
+    return ""
+
+
+def _parts(spelled: str) -> tuple[str, int | None, int]:
+    """`numeric(12,2)` is numeric, 12, 2."""
+    found = _MODIFIERS.search(spelled)
+    return (_MODIFIERS.sub("", spelled), int(found[1]), int(found[2] or 0)) if found else (spelled, None, 0)
