@@ -1,0 +1,47 @@
+"""JSON written a column at a time. Every array here holds JSON text, with NULL still standing for null."""
+
+from __future__ import annotations
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from wakeline.connectors.formats.binary import contents
+
+
+def literal(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def joined(*parts: pa.Array | str) -> pa.Array:
+    """NULL where any part is."""
+    return pc.binary_join_element_wise(*parts, "")
+
+
+def filled(*parts: pa.Array | str) -> pa.Array:
+    """With `null` for each part that is NULL."""
+    return pc.binary_join_element_wise(*parts, "", null_handling="replace", null_replacement="null")
+
+
+def quoted(text: pa.Array) -> pa.Array:
+    """For text that needs no escapes."""
+    return joined('"', text, '"')
+
+
+def string(text: pa.Array) -> pa.Array:
+    data = np.frombuffer(contents(text)[0], np.uint8)
+    special = data[(data < 0x20) | (data == ord('"')) | (data == ord("\\"))]
+    # Downwards, so that backslashes are doubled before any is added.
+    for code in np.flatnonzero(np.bincount(special))[::-1]:
+        text = pc.replace_substring(text, chr(code), literal(chr(code))[1:-1])
+    if (data >= 0xC2).any():  # legal in JSON, but some readers end a line at them
+        for separator in "\x85\u2028\u2029":
+            text = pc.replace_substring(text, separator, json.dumps(separator)[1:-1])
+    return quoted(text)
+
+
+def array(items: pa.Array, offsets: pa.Array, like: pa.Array) -> pa.Array:
+    lists = pa.ListArray.from_arrays(offsets, items.fill_null("null"))
+    return pc.if_else(like.is_valid(), joined("[", pc.binary_join(lists, ","), "]"), None)
