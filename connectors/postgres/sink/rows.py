@@ -7,7 +7,7 @@ from psycopg2.errors import ExclusionViolation, GeneratedAlways, UniqueViolation
 from wakeline.connectors.errors import TableError
 from wakeline.connectors.postgres import copy
 from wakeline.connectors.postgres.sink.batches import Arrays, Batch
-from wakeline.connectors.postgres.sink.catalog import Target, relation
+from wakeline.connectors.postgres.sink.catalog import Catalog, Target, relation
 from wakeline.connectors.postgres.sink.session import Session
 from wakeline.connectors.postgres.sink.statements import Statements
 from wakeline.connectors.schema import Table
@@ -68,7 +68,9 @@ class RowWriter:
 
     def _reinsert(self, batch: Batch) -> None:
         """For rows that trade unique values, and for an identity column that no UPDATE may set."""
-        if self._fires and self._target.on_delete - _HARMLESS_ON_DELETE:
+        # Described anew: a column or a foreign key that is missed here would lose its values.
+        target = Catalog(self._session).require(self._table)
+        if not self._session.skips_triggers and target.on_delete - _HARMLESS_ON_DELETE:
             raise TableError(
                 f"Rows of {self._table.id} conflict in a unique index, and moving them would cascade to other tables",
                 "Make that constraint deferrable, or set sink.triggers to skip.",
@@ -76,7 +78,7 @@ class RowWriter:
         whole = [rows for rows in (batch.updates, self._inserts(batch)) if rows]
         steps = self._first_steps(batch)
         if self._table.key and (whole or batch.patches):
-            steps.append(self._statements.reinsert([*whole, *batch.patches]))
+            steps.append(Statements(self._table, target).reinsert([*whole, *batch.patches]))
         self._session.run(b";".join([*steps, *map(self._statements.insert_missing, whole)]))
 
     def _change_existing(self, batch: Batch) -> None:
