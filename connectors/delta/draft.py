@@ -19,7 +19,6 @@ from wakeline.connectors.errors import RowError, SchemaMovedError, TableError
 from wakeline.connectors.schema import Alteration, Table
 from wakeline.connectors.sink import Load, Receipt
 
-_SMALL_FILE, _FEW_ROWS = 1 << 20, 100_000
 _FOLD = 8  # this many small files of about one size become one
 _TIDY_EVERY = 20  # commits
 _NO_COLUMNS = pa.schema([("nothing", pa.int8())])
@@ -222,7 +221,7 @@ class Draft:
         """Joining only files of a size keeps the number of times that a row is copied logarithmic."""
         tiers = defaultdict(list)
         for file in self._files.values():
-            if file.size < _SMALL_FILE and (file.rows or 0) < _FEW_ROWS:
+            if file.is_small:
                 tiers[file.size.bit_length() // 3].append(file)
         for files in tiers.values():
             if len(files) >= _FOLD:

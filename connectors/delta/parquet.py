@@ -18,6 +18,7 @@ from wakeline.connectors.delta.store import Store
 FILE_BYTES = 32 << 20  # in memory; a change to one row rewrites this much
 _BATCH_BYTES = 8 << 20
 _LONGEST_BOUND = 100
+_LARGE = "-large"  # in a name: the log has no other way to tell a small file from one that compresses well
 
 
 class DataFile(Struct, frozen=True):
@@ -27,6 +28,10 @@ class DataFile(Struct, frozen=True):
     # Per column that `has_bounds`, where known: its least and greatest value.
     bounds: dict[str, tuple[Any, Any]] = {}
     statistics: str = ""  # for the log; only a file that is not yet in it has them
+
+    @property
+    def is_small(self) -> bool:
+        return self.size < FILE_BYTES // 8 and _LARGE not in self.name
 
 
 def has_bounds(kind: pa.DataType) -> bool:
@@ -68,7 +73,8 @@ def write_files(store: Store, folder: str, prefix: str, rows: Iterable[pa.Table]
 
 
 def _write_file(store: Store, folder: str, prefix: str, rows: pa.Table) -> DataFile:
-    name, output = f"{prefix}{secrets.token_hex(12)}.parquet", pa.BufferOutputStream()
+    name = f"{prefix}{secrets.token_hex(12)}{_LARGE if rows.nbytes >= FILE_BYTES // 8 else ''}.parquet"
+    output = pa.BufferOutputStream()
     pq.write_table(
         rows,
         output,

@@ -68,13 +68,15 @@ def _place(table: Table, positions: pa.Array, xids: pa.Array) -> list[pa.Array |
 
 def _events(table: Table, changes: pa.RecordBatch, source: str, snapshot: str) -> pa.Array:
     ops, now = changes["op"], time.time_ns() // 1_000_000
-    row, deleted = _images(table, changes["row"], changes["absent"]), pc.equal(ops, int(Op.DELETE))
-    before, after = _images(table, changes["before"], None), row
-    if deleted.true_count:
-        before, after = pc.if_else(deleted, row, before), pc.if_else(deleted, None, row)
+    head: pa.Array | str = '{"before":null,"after":'
+    tail: pa.Array | str = ""
+    if (before := changes["before"]).null_count < len(before):
+        head = pc.if_else(before.is_valid(), filled('{"before":', *_image(table, before, None), ',"after":'), head)
+    if (deleted := pc.equal(ops, int(Op.DELETE))).true_count:
+        head, tail = pc.if_else(deleted, '{"before":', head), pc.if_else(deleted, ',"after":null', "")
     committed = np.asarray(changes["time"]) // 1000
     return filled(
-        *('{"before":', before, ',"after":', after, f',"source":{source},"ts_ms":'),
+        *(head, *_image(table, changes["row"], changes["absent"]), tail, f',"source":{source},"ts_ms":'),
         pa.array(np.where(committed, committed, now)).cast(pa.string()),
         pc.if_else(pc.equal(ops, int(Op.READ)), f',"snapshot":{literal(snapshot)}', ',"snapshot":"false"'),
         *_place(table, changes["position"], changes["xid"]),
@@ -82,9 +84,8 @@ def _events(table: Table, changes: pa.RecordBatch, source: str, snapshot: str) -
     )
 
 
-def _images(table: Table, rows: pa.StructArray, absent: pa.Array | None) -> pa.Array:
-    if rows.null_count == len(rows):
-        return pa.nulls(len(rows), pa.string())
+def _image(table: Table, rows: pa.StructArray, absent: pa.Array | None) -> list[pa.Array | str]:
+    """The parts of each row's JSON object."""
     lacks = None
     if absent is not None and absent.null_count < len(absent):
         marks = contents(absent.fill_null("0" * len(table.columns)))[0]
@@ -97,8 +98,7 @@ def _images(table: Table, rows: pa.StructArray, absent: pa.Array | None) -> pa.A
         else:
             values = encode_values(column, table.engine, text)
         parts += [f"{',' if at else '{'}{literal(column.name)}:", values]
-    images = filled(*parts, "}")
-    return pc.if_else(rows.is_valid(), images, None) if rows.null_count else images
+    return [*parts, "}"]
 
 
 def _placeholder(column: Column) -> str:

@@ -117,12 +117,23 @@ def _decimals(column: Column, text: pa.Array) -> pa.Array:
     finite = pc.invert(pc.or_(pc.ends_with(text, "N"), pc.ends_with(text, "y")))
     precision, scale = column.precision, column.scale or 0
     if precision and 0 <= scale <= precision <= _MOST_DIGITS:
-        kind = (pa.decimal64 if precision <= 18 else pa.decimal256)(precision, scale)
-        return _where(finite, text, lambda numbers: quoted(_unscaled(numbers.cast(kind))))
+        return _where(finite, text, lambda numbers: quoted(_unscaled(_fixed_point(numbers, precision, scale))))
     if precision:
         return quoted(text)
     digits = pc.replace_substring(pc.ascii_ltrim(text, "-"), ".", "")
     return _where(pc.and_(finite, pc.less_equal(pc.binary_length(digits), _MOST_DIGITS)), text, _variable_decimals)
+
+
+def _fixed_point(text: pa.Array, precision: int, scale: int) -> pa.Array:
+    if precision > 18:
+        return text.cast(pa.decimal256(precision, scale))
+    # Integers parse several times faster, and sources write all the decimals of a column's scale.
+    data, offsets = contents(text.drop_null())
+    if scale and (np.diff(offsets) > scale).all():
+        points = np.frombuffer(data, np.uint8)[offsets[1:] - scale - 1]
+        if (points == ord(".")).all():
+            return pc.binary_replace_slice(text, -scale - 1, -scale, "").cast(pa.int64())
+    return text.cast(pa.decimal64(precision, scale))
 
 
 def _variable_decimals(text: pa.Array) -> pa.Array:
@@ -135,12 +146,16 @@ def _unscaled(numbers: pa.Array) -> pa.Array:
     """The shortest big-endian two's complement, in base64."""
     width = numbers.type.byte_width
     raw = np.frombuffer(numbers.buffers()[1], np.int8, len(numbers) * width, numbers.offset * width)
-    matrix = raw.reshape(-1, width)[:, ::-1]
-    needed = np.ones(matrix.shape, np.bool_)
-    needed[:, :-1] = matrix[:, :-1] != matrix[:, 1:] >> 7  # else the byte only repeats the sign of the next
-    starts = needed.argmax(axis=1)
-    data = matrix[np.arange(width) >= starts[:, None]]
-    return to_base64(assemble(pa.binary(), data, np.append(0, np.cumsum(width - starts)), numbers))
+    places = np.ascontiguousarray(raw.reshape(-1, width).T)  # the least significant first
+    lengths = np.ones(len(numbers), np.int64)
+    for at in range(1, width):
+        lengths[places[at] != places[at - 1] >> 7] = at + 1  # else the byte only repeats the sign
+    ends = np.cumsum(lengths)
+    data = np.empty(lengths.sum(), np.int8)
+    for at in range(lengths.max(initial=0)):
+        longer = lengths > at
+        data[ends[longer] - 1 - at] = places[at][longer]
+    return to_base64(assemble(pa.binary(), data, np.append(0, ends), numbers))
 
 
 def _bits(text: pa.Array, length: int) -> pa.Array:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -15,14 +17,21 @@ def literal(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
+def _arguments(parts: Sequence[pa.Array | str]) -> Iterator[pa.Array | pa.Scalar]:
+    """A join costs by the part, so neighbouring constants become one. The last is the separator."""
+    for constant, run in itertools.groupby(parts, lambda part: isinstance(part, str)):
+        yield from [pa.scalar("".join(run), pa.string())] if constant else run
+    yield pa.scalar("", pa.string())
+
+
 def joined(*parts: pa.Array | str) -> pa.Array:
     """NULL where any part is."""
-    return pc.binary_join_element_wise(*parts, "")
+    return pc.binary_join_element_wise(*_arguments(parts))
 
 
 def filled(*parts: pa.Array | str) -> pa.Array:
     """With `null` for each part that is NULL."""
-    return pc.binary_join_element_wise(*parts, "", null_handling="replace", null_replacement="null")
+    return pc.binary_join_element_wise(*_arguments(parts), null_handling="replace", null_replacement="null")
 
 
 def quoted(text: pa.Array) -> pa.Array:
@@ -31,13 +40,14 @@ def quoted(text: pa.Array) -> pa.Array:
 
 
 def string(text: pa.Array) -> pa.Array:
-    data = np.frombuffer(contents(text)[0], np.uint8)
+    raw = contents(text)[0].tobytes()
+    data = np.frombuffer(raw, np.uint8)
     special = data[(data < 0x20) | (data == ord('"')) | (data == ord("\\"))]
     # Downwards, so that backslashes are doubled before any is added.
     for code in np.flatnonzero(np.bincount(special))[::-1]:
         text = pc.replace_substring(text, chr(code), literal(chr(code))[1:-1])
-    if (data >= 0xC2).any():  # legal in JSON, but some readers end a line at them
-        for separator in "\x85\u2028\u2029":
+    for separator in "\x85\u2028\u2029":  # legal in JSON, but some readers end a line at them
+        if separator.encode()[:1] in raw and separator.encode() in raw:
             text = pc.replace_substring(text, separator, json.dumps(separator)[1:-1])
     return quoted(text)
 

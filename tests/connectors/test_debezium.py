@@ -45,6 +45,7 @@ CASES = [
     (column(Kind.INTEGER, length=64, unsigned=True), {str(2**63 - 1): 2**63 - 1, "95": 95, **as_text(str(2**63))}),
     (column(Kind.DOUBLE), {"1e+23": 1e23, "-0.5": -0.5, **as_text("NaN", "Infinity", "-Infinity")}),
     (column(Kind.DECIMAL, precision=5, scale=2), {"123.67": "ME8=", "0.00": "AA==", "-0.01": "/w==", "NaN": "NaN"}),
+    (column(Kind.DECIMAL, precision=5, scale=2), {"1.5": "AJY=", "1": "ZA=="}),
     (column(Kind.DECIMAL, precision=100, scale=0), as_text("12")),
     (
         column(Kind.DECIMAL),
@@ -136,8 +137,16 @@ def test_an_event_has_its_images_its_place_and_placeholders():
     ]
     assert found[0]["source"]["snapshot"] == "incremental"
     assert found[1]["source"] == {
-        **{"version": "wakeline", "connector": "postgresql", "name": "p", "db": "db", "schema": 's"', "table": "t"},
-        **{"ts_ms": 1_800_000_000_250, "snapshot": "false", "txId": 7, "lsn": 2**63 + 5},
+        "version": "wakeline",
+        "connector": "postgresql",
+        "name": "p",
+        "db": "db",
+        "schema": 's"',
+        "table": "t",
+        "ts_ms": 1_800_000_000_250,
+        "snapshot": "false",
+        "txId": 7,
+        "lsn": 2**63 + 5,
     }
 
 

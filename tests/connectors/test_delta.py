@@ -75,7 +75,8 @@ def query(url, where="true", name="t"):
     return [tuple(row.values()) for row in found.to_pylist()]
 
 
-def test_a_table_is_loaded_changed_and_left_behind_by_drop(anywhere):
+def test_a_table_is_loaded_changed_and_left_behind_by_drop(anywhere, monkeypatch, caplog):
+    monkeypatch.setattr("wakeline.connectors.delta.draft._TIDY_EVERY", 2)
     sink, odd = start(anywhere), table_of(A, name="a b é[1]")
     assert sink.check([T]) == []
     for table in (T, odd):
@@ -89,6 +90,7 @@ def test_a_table_is_loaded_changed_and_left_behind_by_drop(anywhere):
     sink.drop()
     assert start(anywhere).stored() == {}
     assert query(anywhere) == [(2, "z"), (3, None)]
+    assert not caplog.records
 
 
 @pytest.mark.parametrize("moment", ["streaming", "creating", "saving"])
@@ -160,6 +162,11 @@ def test_only_the_files_that_hold_a_changed_key_are_rewritten(url, tmp_path):
     before = set(DeltaTable(tmp_path / "s/t").file_uris())
     change(sink, T, Op.UPDATE, [("5", "y")])
     assert len(before - set(DeltaTable(tmp_path / "s/t").file_uris())) == 1
+
+
+def test_large_files_that_compress_well_are_not_folded(url, tmp_path):
+    load(start(url), T, *([(str(n), "x" * (5 << 20))] for n in range(8)))
+    assert len(DeltaTable(tmp_path / "s/t").file_uris()) == 8
 
 
 def test_splits_that_were_never_added_and_a_rollback_leave_no_file(url, tmp_path):
