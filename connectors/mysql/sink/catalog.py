@@ -1,0 +1,116 @@
+"""The sink's tables as they really are, which need not be as Wakeline would have made them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import pymysql
+
+from wakeline.connectors.mysql.connection import error_code, quote
+from wakeline.connectors.mysql.sink.mapping import SqlType
+from wakeline.connectors.mysql.sink.session import NO_TABLE, Session, modern_name
+
+_NAME, _STRING = "`(?:[^`]|``)*`", r"'(?:[^'\\]|\\.)*'"
+_LINE = re.compile(rf"^  ((?:UNIQUE KEY )?{_NAME})((?:{_NAME}|{_STRING}|[^\n])*?),?$", re.MULTILINE)
+_EXTRAS = re.compile(rf"(?:{_STRING}|[^'])*?( (?:DEFAULT|AUTO_INCREMENT|ON UPDATE|COMMENT|INVISIBLE|/\*!8)\b.*)", re.S)
+_IMPLIED = re.compile(rf"^ DEFAULT NULL| CHECK \(json_valid\({_NAME}\)\)$")
+_WHERE = "WHERE table_schema = DATABASE() AND table_name = %s"
+
+
+@dataclass(frozen=True)
+class SinkColumn:
+    name: str
+    type: SqlType
+    nullable: bool
+    generated: bool
+    counts: bool  # AUTO_INCREMENT
+    has_default: bool
+    extras: str  # the user's default, comment and the like, as DDL
+
+    @property
+    def needs_value(self) -> bool:
+        return not (self.nullable or self.generated or self.counts or self.has_default)
+
+
+@dataclass(frozen=True)
+class UniqueIndex:
+    name: str
+    columns: tuple[str, ...]  # in lower case
+    whole: bool  # no part is a prefix or an expression
+    definition: str  # what follows its name in DDL
+
+
+@dataclass(frozen=True)
+class SinkTable:
+    name: str
+    engine: str  # empty for a view
+    comment: str
+    columns: dict[str, SinkColumn]  # by name in lower case, in order
+    uniques: tuple[UniqueIndex, ...]
+
+    def index_on(self, key: tuple[str, ...]) -> UniqueIndex | None:
+        wanted = {name.lower() for name in key}
+        return next((index for index in self.uniques if set(index.columns) == wanted), None)
+
+
+class Catalog:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._known: dict[str, tuple[str, SinkTable]] = {}
+
+    def find(self, name: str) -> SinkTable | None:
+        """Always current: users add indexes while the pipeline runs. Inside a transaction it stays so."""
+        try:
+            self._session.run(f"SELECT 1 FROM {quote(name)} LIMIT 0")  # takes the lock that holds DDL off
+            ddl = self._session.rows(f"SHOW CREATE TABLE {quote(name)}")[0][1]
+        except pymysql.Error as error:
+            if error_code(error) != NO_TABLE:
+                raise
+            return None
+        ddl = re.sub(r"(?m)^(\) ENGINE=\w+) AUTO_INCREMENT=\d+", r"\1", ddl)
+        if name not in self._known or self._known[name][0] != ddl:
+            self._known[name] = ddl, self._describe(name, dict(_LINE.findall(ddl)))
+        return self._known[name][1]
+
+    def has_rows(self, name: str) -> bool:
+        try:
+            return bool(self._session.rows(f"SELECT 1 FROM {quote(name)} LIMIT 1"))
+        except pymysql.Error as error:
+            if error_code(error) != NO_TABLE:
+                raise
+            return False
+
+    def _describe(self, table: str, lines: dict[str, str]) -> SinkTable:
+        def ask(fields: str, view: str, rest: str = "") -> list[tuple[str, ...]]:
+            rows = self._session.rows(f"SELECT {fields} FROM information_schema.{view} {_WHERE} {rest}", [table])
+            return [tuple(value.decode() if isinstance(value, bytes) else value for value in row) for row in rows]
+
+        columns = {}
+        fields = "column_name, column_type, collation_name, is_nullable, extra, column_default"
+        for name, spelling, collation, nullable, extra, default in ask(fields, "columns", "ORDER BY ordinal_position"):
+            extras = _EXTRAS.match(lines.get(quote(name), ""))
+            columns[name.lower()] = SinkColumn(
+                name,
+                SqlType(spelling, modern_name(collation) if collation else None),
+                nullable == "YES",
+                generated=bool(re.search("(VIRTUAL|STORED) GENERATED", extra)),
+                counts="auto_increment" in extra,
+                has_default=default is not None,
+                extras=_IMPLIED.sub("", extras[1]) if extras else "",
+            )
+        parts: dict[str, list[tuple[str, bool]]] = {}
+        unique = "AND non_unique = 0 ORDER BY index_name <> 'PRIMARY', seq_in_index"
+        for index, column, prefix in ask("index_name, column_name, sub_part", "statistics", unique):
+            parts.setdefault(index, []).append(((column or "").lower(), bool(column) and not prefix))
+        uniques = tuple(
+            UniqueIndex(
+                index,
+                tuple(column for column, _ in found),
+                all(whole for _, whole in found),
+                lines.get(f"UNIQUE KEY {quote(index)}", ""),
+            )
+            for index, found in parts.items()
+        )
+        ((engine, comment),) = ask("engine, table_comment", "tables")
+        return SinkTable(table, engine or "", comment, columns, uniques)

@@ -1,0 +1,114 @@
+"""What `wakeline check` finds wrong with the sink."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from wakeline.connectors.address import Address
+from wakeline.connectors.errors import TableError, WakelineError
+from wakeline.connectors.findings import Finding
+from wakeline.connectors.mysql.connection import quote
+from wakeline.connectors.mysql.sink import ddl
+from wakeline.connectors.mysql.sink.catalog import Catalog
+from wakeline.connectors.mysql.sink.literals import quoted
+from wakeline.connectors.mysql.sink.mapping import lay_out, refuse_bad_names
+from wakeline.connectors.mysql.sink.session import Session
+from wakeline.connectors.mysql.sink.target import Target, misfit_error, missing_error
+from wakeline.connectors.schema import Table
+
+_OLDEST = {"mysql": (8, 0, 19), "mariadb": (10, 5, 17)}
+_PRIVILEGES = ("SELECT", "INSERT", "UPDATE", "DELETE", "CREATE", "DROP", "ALTER", "CREATE TEMPORARY TABLES")
+_GRANT = re.compile(r"GRANT (.+?) ON (?:\*|`((?:[^`]|``)*)`)\.\* TO ")
+
+
+def findings(session: Session, catalog: Catalog, tables: Sequence[Table]) -> Iterator[Finding]:
+    server = session.server
+    if server.version < _OLDEST[server.engine]:
+        found, oldest = (".".join(map(str, version)) for version in (server.version, _OLDEST[server.engine]))
+        yield Finding(f"The sink runs {server.engine} {found}, which is too old to write to", f"Use {oldest} or later.")
+        return
+    yield from _settings(session)
+    lacking = list(_privileges(session))
+    yield from lacking
+    yield from _clashes(tables, server.folds_names)
+    for table in tables:
+        try:
+            refuse_bad_names(table)
+            if not lacking:
+                with session.about(table):
+                    yield from _table(session, catalog, table)
+        except TableError as error:
+            yield Finding(error.cause, error.remedy)
+    if not session.settings.fire_triggers:
+        yield from _triggers(session, tables)
+
+
+def refusal(address: Address, error: WakelineError) -> Finding:
+    """Why the sink cannot be reached. A user with no privilege at all is refused the database, and so ends up here."""
+    if denied := re.search(r"for user '(.*)'@'(.*)' to database .*\(error 1044\)", error.cause):
+        return _grant(f"{denied[1]}@{denied[2]}", address.path, _PRIVILEGES)
+    creation = (f"CREATE DATABASE {quote(address.path)};",) if "(error 1049)" in error.cause else ()
+    return Finding(error.cause, error.remedy, creation)
+
+
+def _settings(session: Session) -> Iterator[Finding]:
+    ((read_only, logs, log_format),) = session.rows("SELECT @@read_only, @@log_bin, @@binlog_format")
+    if read_only not in (0, "OFF"):
+        yield Finding("The sink is read-only", "Name the primary in the URL.", ("SET GLOBAL read_only = OFF;",))
+    if logs and log_format == "STATEMENT":
+        problem = "The sink has binlog_format STATEMENT, under which it cannot log these writes"
+        yield Finding(problem, "Have it log rows.", ("SET GLOBAL binlog_format = 'ROW';",))
+
+
+def _privileges(session: Session) -> Iterator[Finding]:
+    database, held = session.settings.address.path, set()
+    for (line,) in session.rows("SHOW GRANTS"):  # with those of active roles
+        if (grant := _GRANT.match(line)) and (grant[2] is None or _matches(grant[2].replace("``", "`"), database)):
+            held |= set(grant[1].split(", "))
+    if lacking := [name for name in _PRIVILEGES if not held & {name, "ALL PRIVILEGES"}]:
+        yield _grant(session.rows("SELECT CURRENT_USER()")[0][0], database, lacking)
+
+
+def _grant(account: str, database: str, lacking: Sequence[str]) -> Finding:
+    user, _, host = account.rpartition("@")
+    grant = f"GRANT {', '.join(lacking)} ON {quote(database)}.* TO {quoted(user)}@{quoted(host)};"
+    problem = f"The sink's user {user} lacks privileges on {database}: {', '.join(lacking).lower()}"
+    return Finding(problem, "Have an administrator give them.", (grant,))
+
+
+def _matches(pattern: str, database: str) -> bool:
+    wildcards = {"%": ".*", "_": "."}
+    parts = (wildcards.get(part) or re.escape(part[-1]) for part in re.findall(r"\\.|.", pattern))
+    return bool(re.fullmatch("".join(parts), database))
+
+
+def _clashes(tables: Sequence[Table], folds_names: bool) -> Iterator[Finding]:
+    first: dict[str, str] = {}
+    for table in tables:
+        if (rival := first.setdefault(table.name.lower() if folds_names else table.name, table.id)) != table.id:
+            problem = f"{rival} and {table.id} would both land in the sink's table {table.name}"
+            yield Finding(problem, "Give one a `route`, or leave it out.")
+
+
+def _table(session: Session, catalog: Catalog, table: Table) -> Iterator[Finding]:
+    layout, actual = lay_out(table, session.server), catalog.find(table.name)
+    if actual is None and not session.settings.create_tables:
+        error = missing_error(table)
+        yield Finding(error.cause, error.remedy, (ddl.creation(table, layout) + ";",))
+    elif actual is None:  # the server is the judge of its own limits
+        session.run(ddl.creation(table, layout, temporary=True))
+        session.run(f"DROP TEMPORARY TABLE {quote(table.name)}")
+    elif (target := Target(table, layout, actual)).misfits:
+        # Only a warning: a schema change that is still in the log, or `sink.existing`, may make it fit.
+        error = misfit_error(target)
+        yield Finding(error.cause, error.remedy, fatal=not actual.engine)
+
+
+def _triggers(session: Session, tables: Sequence[Table]) -> Iterator[Finding]:
+    names = {table.name for table in tables}
+    query = "SELECT event_object_table, trigger_name FROM information_schema.triggers WHERE trigger_schema = DATABASE()"
+    for name, trigger in session.rows(query):
+        if name in names:
+            problem = f"The trigger {trigger} on the sink's table {name} will fire: MySQL cannot skip triggers"
+            yield Finding(problem, "Remove it, or set `sink.triggers` to fire.", fatal=False)

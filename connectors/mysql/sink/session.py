@@ -1,0 +1,162 @@
+"""The sink's connection: its settings, what the server offers, and which errors belong to a table or a row."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pymysql
+
+from wakeline.connectors.errors import PipelineError, RowError, SetupError, TableError
+from wakeline.connectors.mysql.connection import Connection, connect, error_code, explain
+from wakeline.connectors.schema import Table
+from wakeline.connectors.sink import SinkSettings
+
+DUPLICATE, NO_TABLE, LOCK_TIMEOUT, NO_TABLE_PRIVILEGE = 1062, 1146, 1205, 1142
+LOCK_SECONDS = 50
+ROW_REMEDY = "Correct the row at the source, widen the sink's column or rule, or set `pipeline.on_bad_row`."
+
+_BAD_VALUE = {1118, 1264, 1265, 1292, 1300, 1301, 1366, 1367, 1406, 1416, 1441, 1690, 3854, 3988}
+_BAD_DOCUMENT_OR_SHAPE = {3037, 3140, 3141, 3150, 3151, 3157, 3616, 3617, 3643}
+_BROKEN_RULE = {1048, DUPLICATE, 1216, 1217, 1263, 1451, 1452, 1526, 1586, 1644, 3819, 4025}
+
+
+@dataclass(frozen=True)
+class Server:
+    engine: str  # mysql or mariadb
+    version: tuple[int, ...]
+    max_packet: int
+    folds_names: bool  # table names that differ only in case are one
+    collations: frozenset[str]
+
+    @property
+    def exact_collation(self) -> str:
+        """Tells all different texts apart, also by trailing spaces."""
+        return "utf8mb4_0900_bin" if self.engine == "mysql" else "utf8mb4_nopad_bin"
+
+
+class Session:
+    """Connects at first use, and again after `close`."""
+
+    def __init__(self, settings: SinkSettings) -> None:
+        self.settings = settings
+        self.in_transaction = False
+        self.marks: set[str] = set()  # the named locks that this connection holds
+        self._connection: Connection | None = None
+        self._server: Server | None = None
+
+    @property
+    def server(self) -> Server:
+        if self._server is None:
+            ((version, packet, folds),) = self.rows("SELECT VERSION(), @@max_allowed_packet, @@lower_case_table_names")
+            # MariaDB has the full name of its newer collations in a third column.
+            listed = self.rows("SELECT * FROM information_schema.collation_character_set_applicability")
+            collations = frozenset(modern_name(row[2] if len(row) > 2 else row[0]) for row in listed)
+            number = tuple(map(int, re.findall(r"\d+", version)[:3]))
+            self._server = Server("mariadb" if "MariaDB" in version else "mysql", number, packet, folds > 0, collations)
+        return self._server
+
+    @property
+    def is_connected(self) -> bool:
+        return self._connection is not None and self._connection.open
+
+    def run(self, statement: str | bytes, arguments: Sequence[object] | None = None) -> Any:
+        """Returns the cursor, which has the rows, their count and the number of warnings."""
+        cursor: Any = self._connected().cursor()
+        cursor.execute(statement, arguments)
+        return cursor
+
+    def run_many(self, statement: str, rows: Sequence[Sequence[object]]) -> None:
+        self._connected().cursor().executemany(statement, rows)
+
+    def rows(self, query: str, arguments: Sequence[object] | None = None) -> list[tuple[Any, ...]]:
+        return list(self.run(query, arguments).fetchall())
+
+    def begin(self) -> None:
+        self.revive("BEGIN")
+        self.in_transaction = True
+
+    def commit(self) -> None:
+        self.run("COMMIT")
+        self.in_transaction = False
+
+    def revive(self, statement: str = "DO 0") -> None:
+        """Runs the first statement of a piece of work, on a new connection if the server has ended the idle one."""
+        if self.is_connected:
+            with contextlib.suppress(pymysql.OperationalError):
+                self.run(statement)
+                return
+        self.close()
+        self.run(statement)
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        """Undoes what its block writes, and nothing else."""
+        nested = self.in_transaction
+        self.run("SAVEPOINT trial" if nested else "BEGIN")
+        try:
+            yield
+        finally:
+            if nested:
+                self.run("ROLLBACK TO trial")
+            else:
+                self.roll_back()
+
+    def roll_back(self) -> None:
+        self.in_transaction = False
+        try:
+            if self.is_connected:
+                self.run("ROLLBACK")
+        except pymysql.Error:
+            self.close()
+
+    @contextlib.contextmanager
+    def setting(self, name: str, value: object, usual: object) -> Iterator[None]:
+        self.run(f"SET {name} = %s", [value])
+        try:
+            yield
+        finally:
+            if self.is_connected:
+                self.run(f"SET {name} = %s", [usual])
+
+    @contextlib.contextmanager
+    def about(self, table: Table) -> Iterator[None]:
+        """Blames `table`, or one of its rows, for an error that is not the server's or the connection's."""
+        try:
+            yield
+        except pymysql.Error as error:
+            explained = explain(self.settings.address, error)
+            if not isinstance(explained, PipelineError):
+                raise type(explained)(f"{table.id}: {explained.cause}", explained.remedy) from None
+            if error_code(error) in _BAD_VALUE | _BAD_DOCUMENT_OR_SHAPE | _BROKEN_RULE:
+                raise RowError(f"{table.id}: {explained.cause}", ROW_REMEDY) from None
+            remedy = "Correct the sink's table, or load it again with `sink.existing: replace`."
+            raise TableError(f"{table.id}: {explained.cause}", remedy) from None
+
+    def close(self) -> None:
+        if self._connection is not None and self._connection.open:
+            self._connection.close()
+        self._connection, self._server = None, None
+        self.in_transaction = False
+        self.marks.clear()
+
+    def _connected(self) -> Connection:
+        # A lost connection stays lost until `revive`, so that no statement runs outside its transaction.
+        if self._connection is None:
+            if not self.settings.address.path:
+                raise SetupError("The sink's URL names no database", "End it with /NAME.")
+            self._connection = connect(self.settings.address)
+            # No gap locks: splits of one table and the writer's commits pass each other.
+            self.run("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+            self.run(
+                f"SET foreign_key_checks = {int(self.settings.fire_triggers)}, unique_checks = 1, sql_notes = 1, "
+                f"innodb_lock_wait_timeout = {LOCK_SECONDS}, lock_wait_timeout = {LOCK_SECONDS}"
+            )
+        return self._connection
+
+
+def modern_name(charset_or_collation: str) -> str:
+    return re.sub(r"^utf8(?=_|$)", "utf8mb3", charset_or_collation)

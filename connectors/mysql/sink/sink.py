@@ -1,0 +1,152 @@
+"""The `Sink` for MySQL and MariaDB."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar
+
+import pyarrow as pa
+import pymysql
+
+from wakeline.connectors.compaction import Net
+from wakeline.connectors.errors import RowError, SchemaMovedError, SetupError, TransientError
+from wakeline.connectors.findings import Finding
+from wakeline.connectors.mysql.connection import error_code, translated
+from wakeline.connectors.mysql.sink import checks, ddl
+from wakeline.connectors.mysql.sink.batches import pack
+from wakeline.connectors.mysql.sink.catalog import Catalog
+from wakeline.connectors.mysql.sink.fence import Fence
+from wakeline.connectors.mysql.sink.ledger import Ledger
+from wakeline.connectors.mysql.sink.literals import encode
+from wakeline.connectors.mysql.sink.mapping import lay_out
+from wakeline.connectors.mysql.sink.reading import read_rows
+from wakeline.connectors.mysql.sink.session import DUPLICATE, Session
+from wakeline.connectors.mysql.sink.target import Target, misfit_error, missing_error
+from wakeline.connectors.mysql.sink.transaction import MySQLTransaction
+from wakeline.connectors.mysql.sink.writing import TableWriter
+from wakeline.connectors.positions import Cursor
+from wakeline.connectors.schema import Table
+from wakeline.connectors.sink import Load, Receipt, SinkSettings, Stored, Transaction
+
+_NOTHING = pa.table({})
+
+
+class MySQLSink:
+    keeps_history: ClassVar[bool] = False
+    commit_interval: ClassVar[float] = 0.0
+
+    def __init__(self, settings: SinkSettings) -> None:
+        self._settings, self._session = settings, Session(settings)
+        self._fence, self._ledger, self._catalog = Fence(self._session), Ledger(self._session), Catalog(self._session)
+        self._targets: dict[str, Target] = {}
+
+    def check(self, tables: Sequence[Table]) -> list[Finding]:
+        unknown = [
+            Finding(f"The MySQL sink has no option {name}", "Remove it from `sink.options`.")
+            for name in self._settings.options
+        ]
+        try:
+            with self._connected():
+                return [*unknown, *checks.findings(self._session, self._catalog, tables)]
+        except (SetupError, TransientError) as error:
+            return [*unknown, checks.refusal(self._settings.address, error)]
+
+    def has_rows(self, table: Table) -> bool:
+        with self._connected(), self._session.about(table):
+            return self._catalog.has_rows(table.name)
+
+    def stored(self) -> dict[str, Stored]:
+        with self._connected():
+            return self._ledger.stored()
+
+    def open(self) -> dict[str, Stored]:
+        with self._connected():
+            self._ledger.enrol()
+            self._fence.raise_generation()
+            return self._ledger.stored()
+
+    def stage(self, load: Load, split: str, rows: Iterable[pa.Table], report: bytes, cursor: Cursor) -> Receipt:
+        table, count = load.table, 0
+        with self._fence.guarded(), self._session.about(table):
+            self._fence.begin()
+            with self._fence.staging(table.id):
+                entry = self._ledger.entry(table.id, "LOCK IN SHARE MODE")
+                if entry is None or entry.load != load.id:
+                    raise SchemaMovedError(f"{table.id}: the load of this split is over")
+                receipt = self._ledger.claim_split(table.id, split, report)
+                if receipt is None:
+                    writer = TableWriter(self._session, self._target(table))
+                    for batch in rows:
+                        literals, count = encode(table, batch), count + len(batch)
+                        writer.write(_as_net(table, literals, overwrite=load.merge))
+                    self._ledger.count_split(table.id, split, count)
+                self._session.commit()
+        return receipt or Receipt(split, report, count)
+
+    def prepare(self, table: Table, changes: pa.Table) -> list[bytes]:
+        return [pack(table, changes)] if len(changes) else []
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[Transaction]:
+        with self._fence.guarded():
+            transaction = MySQLTransaction(self._session, self._fence, self._ledger, self._catalog, self._target)
+            yield transaction
+            transaction.commit()
+
+    def objection(self, table: Table, rows: pa.Table) -> str | None:
+        try:
+            literals = encode(table, rows)
+            with self._connected(), self._session.about(table), self._session.trial():
+                if self._catalog.find(table.name):
+                    TableWriter(self._session, self._target(table)).write(_as_net(table, literals, overwrite=True))
+        except RowError as error:
+            return error.cause
+        return None
+
+    def read(self, table: Table, columns: Sequence[str]) -> Iterator[pa.Table]:
+        with self._connected(), self._session.about(table):
+            actual = self._catalog.find(table.name)
+        if actual is None:
+            raise missing_error(table)
+        with self._session.about(table):
+            yield from read_rows(self._settings.address, table, actual, columns)
+
+    def drop(self) -> None:
+        with self._connected():
+            self._fence.end_writers()
+            for entry in self._ledger.entries():
+                if actual := self._catalog.find(entry.name):
+                    ddl.remove_version(self._session, actual)
+                    try:
+                        ddl.restore(self._session, actual, entry.relaxed)
+                    except pymysql.Error as error:  # half a load need not be unique
+                        if error_code(error) != DUPLICATE:
+                            raise
+            self._ledger.leave()
+
+    def close(self) -> None:
+        self._session.close()
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[None]:
+        with translated(self._settings.address):
+            if not self._session.in_transaction:
+                self._session.revive()
+            yield
+
+    def _target(self, table: Table) -> Target:
+        actual, target = self._catalog.find(table.name), self._targets.get(table.id)
+        if actual is None:
+            raise missing_error(table)
+        if target is None or target.actual is not actual or target.table != table:
+            target = self._targets[table.id] = Target(table, lay_out(table, self._session.server), actual)
+        if target.misfits:
+            raise misfit_error(target)
+        return target
+
+
+def _as_net(table: Table, literals: pa.Table, overwrite: bool) -> Net:
+    if literals.num_columns < len(table.columns):
+        return Net(_NOTHING, _NOTHING, _NOTHING, [literals])
+    return Net(_NOTHING, _NOTHING, literals) if overwrite and table.key else Net(_NOTHING, literals, _NOTHING)

@@ -1,0 +1,181 @@
+"""One commit of the sink. Its bookkeeping is written last, since any DDL before would commit it too soon."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Sequence
+
+import pymysql
+from msgspec import structs
+
+from wakeline.connectors.errors import TableError
+from wakeline.connectors.mysql.connection import error_code, quote
+from wakeline.connectors.mysql.sink import ddl
+from wakeline.connectors.mysql.sink.batches import unpack
+from wakeline.connectors.mysql.sink.catalog import Catalog, SinkTable
+from wakeline.connectors.mysql.sink.fence import Fence
+from wakeline.connectors.mysql.sink.ledger import Entry, Ledger
+from wakeline.connectors.mysql.sink.mapping import lay_out, refuse_bad_names
+from wakeline.connectors.mysql.sink.session import DUPLICATE, Session
+from wakeline.connectors.mysql.sink.target import Target, misfit_error, missing_error
+from wakeline.connectors.mysql.sink.writing import TableWriter
+from wakeline.connectors.positions import Cursor
+from wakeline.connectors.schema import Alteration, Table
+from wakeline.connectors.sink import Load, Receipt
+
+
+class MySQLTransaction:
+    def __init__(
+        self, session: Session, fence: Fence, ledger: Ledger, catalog: Catalog, target: Callable[[Table], Target]
+    ) -> None:
+        self._session, self._fence, self._ledger, self._catalog, self._target = session, fence, ledger, catalog, target
+        self._progress: dict[str, bytes] = {}
+        self._entries: dict[str, Entry] = {}
+        self._ended: list[str] = []
+        self._was_interrupted = False  # by DDL
+        fence.begin()
+
+    def begin_load(self, load: Load, replace: bool) -> None:
+        table, session = load.table, self._session
+        refuse_bad_names(table)
+        with session.about(table):
+            self._resume()
+            known = self._ledger.entry(table.id)
+            if known and known.load == load.id:
+                return
+            if known and known.load:
+                self._fence.end_stagers(table.id)
+            known = self._ledger.entry(table.id, "FOR UPDATE")
+            layout, actual = lay_out(table, session.server), self._catalog.find(table.name)
+            self._refuse_rivals(table, actual)
+            has_rows = actual is not None and self._catalog.has_rows(table.name)
+            may_refit = replace or load.merge or known is not None
+            if actual is None and not session.settings.create_tables:
+                raise missing_error(table)
+            if has_rows:
+                _refuse_rows(load, replace)
+            if actual and (not actual.engine or not may_refit) and (target := Target(table, layout, actual)).misfits:
+                raise misfit_error(target)
+
+            # From here on no split of an earlier load gets in, whatever becomes of this transaction.
+            before = known or Entry(table.name, secrets.token_hex(8))
+            entry = structs.replace(before, load="", columns=dict.fromkeys(table.names, "") | before.columns)
+            self._ledger.forget_reports(table.id)
+            self._put_before_ddl(table, entry)
+            if actual is None:
+                session.run(ddl.creation(table, layout))
+            else:
+                if has_rows and not load.merge:
+                    ddl.empty(session, table.name)
+                if may_refit:
+                    ddl.refit(session, Target(table, layout, actual), before, load.merge)
+                entry = self._relax(table, entry)
+            self._entries[table.id] = Entry(
+                table.name, secrets.token_hex(8), load.id, layout.definitions, table.key, entry.relaxed
+            )
+
+    def add_splits(self, load: Load, receipts: Sequence[Receipt]) -> None:
+        """`stage` has committed them."""
+
+    def end_load(self, load: Load) -> None:
+        table = load.table
+        with self._session.about(table):
+            self._resume()
+            entry = self._ledger.entry(table.id)
+            if entry is None or entry.load != load.id:
+                return
+            self._fence.end_stagers(table.id)
+            if entry.relaxed and (actual := self._catalog.find(table.name)):
+                self._put_before_ddl(table, entry)
+                self._restore(table, actual, entry)
+            self._entries[table.id] = structs.replace(entry, load="", relaxed={})
+            self._ended.append(table.id)
+
+    def apply(self, table: Table, prepared: Sequence[bytes]) -> None:
+        with self._session.about(table):
+            self._resume()
+            writer = TableWriter(self._session, self._target(table))
+            for batch in prepared:
+                writer.write(unpack(batch))
+
+    def truncate(self, table: Table, cursor: Cursor) -> None:
+        with self._session.about(table):
+            self._resume()
+            self._session.run(f"DELETE FROM {quote(table.name)}")  # TRUNCATE would commit
+
+    def alter(self, alteration: Alteration) -> None:
+        table = alteration.new
+        refuse_bad_names(table)
+        with self._session.about(table):
+            self._resume()
+            actual = self._catalog.find(table.name)
+            if actual is None:
+                raise missing_error(table)
+            entry = self._ledger.entry(table.id) or Entry(table.name, secrets.token_hex(8))
+            old, new = (lay_out(side, self._session.server).definitions for side in (alteration.old, table))
+            # Should a load follow a crash, it cannot know which shape the changing columns have.
+            settled = {
+                name: text
+                for name, text in new.items()
+                if (alteration.origins.get(name), old.get(name)) == (name, text)
+            }
+            self._put_before_ddl(table, structs.replace(entry, columns=dict.fromkeys(old | new, "") | settled))
+            ddl.alter(self._session, alteration, actual, entry.version)
+            self._entries[table.id] = structs.replace(entry, version=secrets.token_hex(8), columns=new, key=table.key)
+
+    def save(self, table: Table, progress: bytes) -> None:
+        self._progress[table.id] = progress
+
+    def commit(self) -> None:
+        self._resume()
+        for source, entry in self._entries.items():
+            self._ledger.put(source, entry)
+        for source in self._ended:
+            self._ledger.forget_reports(source)
+        self._ledger.save(self._progress)
+        self._session.commit()
+
+    def _put_before_ddl(self, table: Table, entry: Entry) -> None:
+        self._ledger.put(table.id, entry)
+        self._session.commit()
+        self._was_interrupted = True
+        ddl.prepare_session(self._session)
+
+    def _resume(self) -> None:
+        if self._was_interrupted:
+            self._fence.begin()
+            self._was_interrupted = False
+
+    def _refuse_rivals(self, table: Table, actual: SinkTable | None) -> None:
+        for rival in self._ledger.rivals(table.id, table.name):
+            if actual is not None:
+                cause = f"{table.id} and {rival} would both land in the sink's table {table.name}"
+                raise TableError(cause, f"Give one a `route` or leave it out. If {rival} is gone, drop that table.")
+            self._ledger.forget_entry(rival)
+
+    def _relax(self, table: Table, entry: Entry) -> Entry:
+        target = self._target(table)
+        if uniques := ddl.secondary_uniques(target):
+            entry = structs.replace(entry, relaxed=entry.relaxed | uniques)
+            self._resume()
+            self._put_before_ddl(table, entry)
+            ddl.relax(self._session, target)
+        return entry
+
+    def _restore(self, table: Table, actual: SinkTable, entry: Entry) -> None:
+        try:
+            ddl.restore(self._session, actual, entry.relaxed)
+        except pymysql.Error as error:
+            if error_code(error) != DUPLICATE:
+                raise
+            cause = f"{table.id}: its rows break a unique index of the sink's table: {error.args[-1]}"
+            raise TableError(cause, "Drop that index, or correct the rows.") from None
+
+
+def _refuse_rows(load: Load, replace: bool) -> None:
+    name = load.table.id
+    if not load.merge and not replace:
+        remedy = "Empty it, or set `sink.existing` to replace or merge."
+        raise TableError(f"{name}: the sink's table {load.table.name} already has rows", remedy)
+    if load.merge and not load.table.key:
+        raise TableError(f"{name} has no key to merge rows by", "Declare one, or set `sink.existing` to replace.")
