@@ -20,7 +20,10 @@ def literal(value: object) -> str:
 def _arguments(parts: Sequence[pa.Array | str]) -> Iterator[pa.Array | pa.Scalar]:
     """A join costs by the part, so neighbouring constants become one. The last is the separator."""
     for constant, run in itertools.groupby(parts, lambda part: isinstance(part, str)):
-        yield from [pa.scalar("".join(run), pa.string())] if constant else run
+        if constant:
+            yield pa.scalar("".join(run), pa.string())
+        else:
+            yield from run
     yield pa.scalar("", pa.string())
 
 
