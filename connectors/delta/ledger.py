@@ -38,7 +38,7 @@ class Record(Struct):
 
 
 def table_folder(table: Table) -> str:
-    return f"{path_segment(table.schema)}/{path_segment(table.name)}"
+    return "/".join(path_segment(name, in_url=True) for name in (table.schema, table.name))
 
 
 class Ledger:

@@ -77,7 +77,7 @@ def query(url, where="true", name="t"):
 
 def test_a_table_is_loaded_changed_and_left_behind_by_drop(anywhere, monkeypatch, caplog):
     monkeypatch.setattr("wakeline.connectors.delta.draft._TIDY_EVERY", 2)
-    sink, odd = start(anywhere), table_of(A, name="a b é[1]")
+    sink, odd = start(anywhere), table_of(A, name="a b é[1] %s")
     assert sink.check([T]) == []
     for table in (T, odd):
         load(sink, table, [("1", "x"), ("2", "y")], [("3", None)])
