@@ -1,0 +1,5 @@
+"""MySQL and MariaDB as a source: lock-free scans, and the binlog."""
+
+from wakeline.connectors.mysql.source.source import MySQLSource
+
+__all__ = ["MySQLSource"]

@@ -1,0 +1,202 @@
+"""Works out what ALTER TABLE did to a table's columns. Raises DoubtError unless that is all it did to the rows."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from wakeline.connectors.mysql.source.catalog import column_shape
+from wakeline.connectors.mysql.source.definitions import Definition, Dialect, fill, read_definition
+from wakeline.connectors.mysql.source.words import DoubtError, Words
+from wakeline.connectors.mysql.values.columns import base_type, character_bytes
+from wakeline.connectors.schema import Alteration, Column, Kind, Table
+
+_INDEXES = ("INDEX", "KEY", "FULLTEXT", "SPATIAL", "UNIQUE", "FOREIGN", "CHECK", "VECTOR INDEX")
+# These keep every row, and what follows them is theirs, commas included.
+_LAST_CLAUSES = (
+    *("ORDER BY", "PARTITION BY", "REMOVE PARTITIONING", "ADD PARTITION"),
+    *(f"{verb} PARTITION" for verb in ("ANALYZE", "CHECK", "COALESCE", "OPTIMIZE", "REBUILD", "REORGANIZE")),
+)
+_FLAGS = ("FORCE", "ENABLE KEYS", "DISABLE KEYS", "WITH VALIDATION", "WITHOUT VALIDATION", "DEFAULT")
+_OPTIONS = (
+    *("ALGORITHM", "LOCK", "COMMENT", "AUTO_INCREMENT", "ROW_FORMAT", "KEY_BLOCK_SIZE", "COMPRESSION", "ENCRYPTION"),
+    *("STATS_AUTO_RECALC", "STATS_PERSISTENT", "STATS_SAMPLE_PAGES", "AVG_ROW_LENGTH", "MAX_ROWS", "MIN_ROWS"),
+    *("CHECKSUM", "PACK_KEYS", "TABLESPACE", "PAGE_COMPRESSED", "PAGE_COMPRESSION_LEVEL", "AUTOEXTEND_SIZE"),
+)
+_LARGE_SIZES = {"tiny": 2**8 - 1, "": 2**16 - 1, "medium": 2**24 - 1, "long": 2**32 - 1}
+_SUPERSETS = {(narrow, "utf8mb4") for narrow in ("ascii", "utf8", "utf8mb3")}
+
+
+def alteration_of(table: Table, clauses: list[Words], dialect: Dialect) -> Alteration | None:
+    """None if the table is as it was."""
+    plan = _Plan(table, dialect)
+    for clause in clauses:
+        if clause.take(*_LAST_CLAUSES):
+            break
+        plan.read(clause)
+    alteration = plan.carry_out()
+    unchanged = alteration.new == table and all(alteration.origins.get(name) == name for name in table.names)
+    return None if unchanged else alteration
+
+
+class _Plan:
+    """As on the server, a clause finds its column by the old name, and its place by a new one."""
+
+    def __init__(self, table: Table, dialect: Dialect) -> None:
+        self._table, self._dialect = table, dialect
+        self._old = {column.name.lower(): column for column in table.columns}
+        self._collation: str = table.private["collation"]
+        self._dropped: set[str] = set()
+        self._renamed: dict[str, str] = {}
+        self._defined: list[tuple[Column | None, Words]] = []  # read last, as any clause may set the collation
+
+    def read(self, clause: Words) -> None:
+        if clause.take("ADD"):
+            self._add(clause)
+        elif clause.take("DROP"):
+            self._drop(clause)
+        elif clause.peek() in ("MODIFY", "CHANGE"):
+            renames = clause.pop().text.upper() == "CHANGE"
+            clause.take("COLUMN")
+            optional = clause.take("IF EXISTS")
+            if old := self._find(clause.name() if renames else clause.copy().name(), optional):
+                self._defined.append((old, clause))
+        elif clause.take("RENAME COLUMN"):
+            optional = clause.take("IF EXISTS")
+            if (old := self._find(clause.name(), optional)) and clause.take("TO"):
+                self._renamed[old.name] = clause.name()
+        elif clause.take("RENAME INDEX", "RENAME KEY"):
+            self._spare_the_key(clause)
+        elif not clause.take("ALTER"):  # a default for later rows, or what is visible or enforced
+            self._options(clause)
+
+    def carry_out(self) -> Alteration:
+        table = self._table
+        defined = [(old, read_definition(words, self._collation, self._dialect)) for old, words in self._defined]
+        changed = {old.name: self._changed(old, definition) for old, definition in defined if old}
+        kept = {
+            column.name: changed.get(column.name) or replace(column, name=self._renamed.get(column.name, column.name))
+            for column in table.columns
+            if column.name not in self._dropped
+        }
+        if not set(table.key) <= kept.keys():
+            raise DoubtError
+        columns, fills = list(kept.values()), {}
+        for old, definition in defined:
+            column = changed[old.name] if old else definition.column
+            if not old:
+                columns.append(column)
+                if (value := fill(definition)) is not None:
+                    fills[column.name] = value
+            _place(columns, column, definition)
+        if len({column.name.lower() for column in columns}) < len(columns):
+            raise DoubtError
+        counter = kept.get(table.private["counter"])
+        notes = {**table.private, "collation": self._collation, "counter": counter and counter.name}
+        new = replace(table, columns=tuple(columns), key=tuple(kept[name].name for name in table.key), private=notes)
+        return Alteration(table, new, {column.name: name for name, column in kept.items()}, fills)
+
+    def _find(self, name: str, optional: bool) -> Column | None:
+        if name.lower() not in self._old and not optional:
+            raise DoubtError
+        return self._old.get(name.lower())
+
+    def _add(self, clause: Words) -> None:
+        if clause.take("CONSTRAINT"):
+            clause.until("PRIMARY", *_INDEXES)
+        if clause.peek() in ("PRIMARY", "SYSTEM", "PERIOD") and clause.peek(1) in ("KEY", "VERSIONING", "FOR"):
+            raise DoubtError
+        if clause.take(*_INDEXES):
+            return
+        clause.take("COLUMN")
+        optional = clause.take("IF NOT EXISTS")
+        for words in clause.group().items() if clause.peek() == "(" else [clause]:
+            if not (optional and self._find(words.copy().name(), optional)):
+                self._defined.append((None, words))
+
+    def _drop(self, clause: Words) -> None:
+        if clause.take("INDEX", "KEY", "CONSTRAINT"):
+            self._spare_the_key(clause)
+        elif clause.take("PRIMARY", "PARTITION", "SYSTEM VERSIONING", "PERIOD FOR"):
+            raise DoubtError
+        elif not clause.take("FOREIGN KEY", "CHECK"):
+            clause.take("COLUMN")
+            optional = clause.take("IF EXISTS")
+            if old := self._find(clause.name(), optional):
+                self._dropped.add(old.name)
+
+    def _spare_the_key(self, clause: Words) -> None:
+        clause.take("IF EXISTS")
+        if clause.name().lower() == (self._table.private["key_index"] or "").lower():
+            raise DoubtError
+
+    def _options(self, clause: Words) -> None:
+        charset = collation = None
+        while clause and not clause.take(*_LAST_CLAUSES):
+            if clause.take(*_FLAGS):
+                continue
+            option = "CHARSET" if clause.take("CHARACTER SET", "CHAR SET") else clause.pop().text.upper()
+            clause.take("=")
+            value = clause.pop().text
+            if option == "CHARSET":
+                charset = value
+            elif option == "COLLATE":
+                collation = value
+            elif option not in _OPTIONS and (option, value.lower()) != ("ENGINE", "innodb"):
+                raise DoubtError
+        if charset or collation:
+            self._collation = self._dialect.collation(charset, collation, self._collation)
+
+    def _changed(self, old: Column, definition: Definition) -> Column:
+        new, in_key = definition.column, old.name in self._table.key
+        if definition.counts and old.name != self._table.private["counter"]:  # zeros would be numbered
+            raise DoubtError
+        if definition.counts or (in_key and self._table.private["key_index"] == "PRIMARY"):
+            new = replace(new, nullable=False)
+        if (old.nullable and not new.nullable) or (in_key and (new.nullable or new.collation != old.collation)):
+            raise DoubtError
+        if column_shape(new) == column_shape(old) and _rounding(new) == _rounding(old):
+            return replace(old, name=new.name, nullable=new.nullable, collation=new.collation)
+        if not _widens(old, new, in_key):
+            raise DoubtError
+        return new
+
+
+def _place(columns: list[Column], column: Column, definition: Definition) -> None:
+    if not definition.first and definition.after is None:
+        return
+    columns[:] = [other for other in columns if other is not column]
+    names = [other.name.lower() for other in columns]
+    if definition.after is not None and definition.after.lower() not in names:
+        raise DoubtError
+    columns.insert(0 if definition.after is None else names.index(definition.after.lower()) + 1, column)
+
+
+def _rounding(column: Column) -> str:
+    return column.native if column.kind in (Kind.FLOAT, Kind.DOUBLE) else ""
+
+
+def _widens(old: Column, new: Column, in_key: bool) -> bool:
+    """Whether every value keeps its text, and a key its order."""
+    if old.kind is not new.kind or (old.charset != new.charset and (old.charset, new.charset) not in _SUPERSETS):
+        return False
+    match old.kind:
+        case Kind.INTEGER if "year" not in (base_type(old), base_type(new)):
+            return old.unsigned >= new.unsigned and (old.length or 0) + old.unsigned <= (new.length or 0) + new.unsigned
+        case Kind.DECIMAL:
+            same_places = old.scale == new.scale and old.unsigned >= new.unsigned
+            return same_places and (old.precision or 0) <= (new.precision or 0)
+        case Kind.TEXT | Kind.BYTES:
+            # BINARY pads its values, and CHAR strips them.
+            if base_type(new) == "binary" or (base_type(new) == "char" and base_type(old) != "char"):
+                return False
+            return _bytes(old) <= _bytes(new) if new.length is None else (old.length or _bytes(old)) <= new.length
+        case Kind.ENUM | Kind.SET:
+            appended = new.labels[: len(old.labels)] == old.labels
+            return appended or (old.kind is Kind.ENUM and not in_key and set(old.labels) <= set(new.labels))
+    return False
+
+
+def _bytes(column: Column) -> int:
+    if column.length is None:
+        return _LARGE_SIZES[base_type(column).removesuffix("text").removesuffix("blob")]
+    return column.length * character_bytes(column.charset)

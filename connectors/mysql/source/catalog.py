@@ -1,0 +1,181 @@
+"""Reads tables from information_schema, and says which cannot be captured."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import pymysql
+
+from wakeline.connectors.errors import TableError
+from wakeline.connectors.mysql.connection import error_code, qualified
+from wakeline.connectors.mysql.source.session import DENIED, Session
+from wakeline.connectors.mysql.values.columns import base_type, describe
+from wakeline.connectors.positions import Position
+from wakeline.connectors.schema import Column, Table, table_id
+
+Name = tuple[str, str]  # a schema, and a table in it
+Entry = Table | TableError  # a table, or why it is refused
+Rows = list[tuple[Any, ...]]
+
+MISSING = {1049, 1109, 1146}
+
+_SYSTEM_SCHEMAS = ("information_schema", "mysql", "performance_schema", "sys")
+_IS_TABLE = "table_type IN ('BASE TABLE', 'SYSTEM VERSIONED')"
+_AT_ONCE = 100
+
+
+def is_selected(session: Session, schema: str, name: str) -> bool:
+    database = session.settings.address.path
+    in_database = schema == database or (folds_names(session) and schema.lower() == database.lower())
+    return (in_database or schema not in _SYSTEM_SCHEMAS) and session.settings.selects(schema, name, in_database)
+
+
+def folds_names(session: Session) -> bool:
+    return session.fact("lower_case_table_names") != "0"
+
+
+def selected_names(session: Session) -> list[Name]:
+    sql = f"SELECT table_schema, table_name FROM information_schema.tables WHERE {_IS_TABLE}"
+    if session.settings.tables:
+        rows = session.rows(sql)
+    else:
+        rows = session.rows(f"{sql} AND table_schema = %s", session.settings.address.path)
+    return sorted((schema, name) for schema, name in rows if is_selected(session, schema, name))
+
+
+def read_tables(session: Session, names: Iterable[Name]) -> dict[Name, Entry]:
+    """Those of `names` that exist."""
+    entries: dict[Name, Entry] = {}
+    for schema, group in _groups(names):
+        facts = _ask(session, schema, group, "tables", "table_type, engine, table_collation", f"AND {_IS_TABLE}")
+        fields = "ordinal_position, column_name, column_type, is_nullable, character_set_name, collation_name, extra"
+        columns = _ask(session, schema, group, "columns", fields)
+        fields = "index_name, seq_in_index, column_name, sub_part, index_type"
+        indexes = _ask(session, schema, group, "statistics", fields, "AND non_unique = 0")
+        for name in group:
+            if facts[name] and columns[name]:
+                try:
+                    entry: Entry = _build(session, (schema, name), facts[name][0], sorted(columns[name]), indexes[name])
+                except TableError as refusal:
+                    entry = refusal
+                entries[schema, name] = entry
+    return entries
+
+
+def read_at_position(session: Session, names: Iterable[Name]) -> Iterator[tuple[Name, Entry | None, Position]]:
+    """Each table, or None, with a position at which it was so.
+
+    DDL holds a table's metadata lock until it is logged, so none is half done while we share that lock.
+    """
+    for schema, group in _groups(names):
+        session.rows("START TRANSACTION READ ONLY")
+        codes = {name: share_lock(session, schema, name) for name in group}
+        entries = read_tables(session, [(schema, name) for name, code in codes.items() if code not in MISSING])
+        position = session.position(session.log_end())
+        session.rows("ROLLBACK")
+        for name in group:
+            entry = entries.get((schema, name))
+            yield (schema, name), unreadable(schema, name) if entry and codes[name] else entry, position
+
+
+def estimate(session: Session, table: Table) -> tuple[int, int]:
+    if not session.mariadb and session.version >= (8, 0):
+        session.rows("SET information_schema_stats_expiry = 0")  # or the figures may be a day old
+    answer = _ask(session, table.schema, [table.name], "tables", "table_rows, data_length")[table.name]
+    rows, size = answer[0] if answer else (0, 0)
+    return int(rows or 0), int(size or 0)
+
+
+def share_lock(session: Session, schema: str, name: str) -> int:
+    """Holds off DDL, but no write, until the transaction ends. Returns 0, or the code for missing or denied."""
+    try:
+        session.rows(f"SELECT * FROM {qualified(schema, name)} LIMIT 0")
+    except pymysql.Error as error:
+        if error_code(error) in MISSING | DENIED:
+            return error_code(error)
+        raise
+    return 0
+
+
+def unreadable(schema: str, name: str) -> TableError:
+    return TableError(f"The user may not read all of {table_id(schema, name)}", "Grant it the right to select from it.")
+
+
+def column_shape(column: Column) -> tuple[Any, ...]:
+    """What decides a value's bytes and text. Servers differ in how they spell the rest."""
+    sizes = column.length, column.precision, column.scale
+    return column.kind, base_type(column), *sizes, column.unsigned, column.labels, column.charset
+
+
+def same_shape(table: Table, entry: Entry | None) -> bool:
+    return (
+        isinstance(entry, Table)
+        and (table.names, table.key) == (entry.names, entry.key)
+        and list(map(column_shape, table.columns)) == list(map(column_shape, entry.columns))
+    )
+
+
+def _groups(names: Iterable[Name]) -> Iterator[tuple[str, list[str]]]:
+    by_schema = defaultdict(list)
+    for schema, name in names:
+        by_schema[schema].append(name)
+    for schema, group in by_schema.items():
+        for start in range(0, len(group), _AT_ONCE):
+            yield schema, group[start : start + _AT_ONCE]
+
+
+def _ask(session: Session, schema: str, names: list[str], view: str, fields: str, more: str = "") -> dict[str, Rows]:
+    # Older servers look one table up directly only if it is named with `=`.
+    test, value = ("=", names[0]) if len(names) == 1 else ("IN", names)
+    sql = f"SELECT table_schema, table_name, {fields} FROM information_schema.{view}"
+    answers = defaultdict(list)
+    for row in session.rows(f"{sql} WHERE table_schema = %s AND table_name {test} %s {more}", schema, value):
+        if row[0] == schema:  # the comparison may have ignored case
+            answers[row[1]].append(tuple(part.decode() if isinstance(part, bytes) else part for part in row[2:]))
+    return answers
+
+
+def _build(session: Session, name: Name, facts: Sequence[str], fields: Rows, indexes: Rows) -> Table:
+    table, (table_type, storage, collation) = table_id(*name), facts
+    if table_type == "SYSTEM VERSIONED":
+        raise TableError(
+            f"{table} is system-versioned, and the binlog mixes its history with its rows",
+            "List it under source.exclude, or drop its versioning.",
+        )
+    try:
+        columns = tuple(describe(field[1], field[2], field[3] == "YES", field[4], field[5]) for field in fields)
+    except TableError as error:
+        raise TableError(f"{table}: {error.cause}", error.remedy) from None
+    index, key, clustered = _choose_key(table, columns, indexes, session.settings.keys.get(table, ()))
+    counter = next((field[1] for field in fields if "auto_increment" in field[6]), None)
+    notes = {"storage": storage, "collation": collation, "key_index": index, "clustered": clustered, "counter": counter}
+    return Table(*name, "mariadb" if session.mariadb else "mysql", columns, key, private=notes)
+
+
+def _choose_key(
+    table: str, columns: Sequence[Column], indexes: Rows, declared: Sequence[str]
+) -> tuple[str | None, tuple[str, ...], bool]:
+    """The index if there is one, its columns, and whether the rows are stored in their order."""
+    parts = defaultdict(list)
+    for index, _, column, prefix, method in sorted(indexes, key=lambda row: row[:2]):
+        parts[index].append((column, prefix, method))
+    if primary := parts.get("PRIMARY"):
+        return "PRIMARY", tuple(part[0] for part in primary), all(part[1] is None for part in primary)
+    by_name = {column.name.lower(): column for column in columns}
+    for name in declared:
+        if name.lower() not in by_name:
+            raise TableError(f"The key declared for {table} names {name}, which is no column", "Correct source.keys.")
+        if by_name[name.lower()].nullable:
+            raise TableError(
+                f"The key declared for {table} has the nullable column {name}",
+                "Forbid nulls in that column, or take the table out of source.keys.",
+            )
+    if declared:
+        return None, tuple(by_name[name.lower()].name for name in declared), False
+    required = {column.name for column in columns if not column.nullable}
+    for index, members in sorted(parts.items(), key=lambda item: len(item[1])):
+        if all(column in required and method == "BTREE" for column, _, method in members):
+            return index, tuple(member[0] for member in members), False
+    return None, (), False

@@ -1,0 +1,165 @@
+"""Tests the server's settings, the user's privileges and the selected tables, and words the fixes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pymysql
+
+from wakeline.connectors.errors import SetupError, TableError
+from wakeline.connectors.findings import Finding
+from wakeline.connectors.mysql.connection import error_code, qualified, quote
+from wakeline.connectors.mysql.source import catalog
+from wakeline.connectors.mysql.source.replica import file_created
+from wakeline.connectors.mysql.source.session import Session
+from wakeline.connectors.mysql.source.visibility import prepared_transactions
+from wakeline.connectors.schema import Table
+
+_SETTINGS = (
+    "log_bin",
+    "binlog_format",
+    "binlog_row_image",
+    "log_slave_updates",
+    "log_replica_updates",
+    "binlog_expire_logs_seconds",
+)
+_CASCADES = tuple(f" ON {verb} {action}" for verb in ("DELETE", "UPDATE") for action in ("CASCADE", "SET NULL"))
+_DAY = 86_400
+
+
+def check(session: Session) -> list[Finding]:
+    if not session.mariadb and session.version < (5, 7):
+        return [Finding(f"MySQL {session.fact('version')} is too old", "Upgrade to 5.7 or later.")]
+    user, _, host = session.rows("SELECT CURRENT_USER()")[0][0].rpartition("@")
+    account = f"{quote(user)}@{quote(host)}"
+    variables = session.variables(*_SETTINGS)
+    names = catalog.selected_names(session)
+    findings = [*_check_settings(session, variables), *_check_selection(session, account, names)]
+    if variables["log_bin"] == "ON":
+        findings += _check_log_access(session, account, {schema for schema, _ in names})
+    for (schema, name), entry in catalog.read_tables(session, names).items():
+        if catalog.share_lock(session, schema, name):
+            refusal = catalog.unreadable(schema, name)
+            grant = f"GRANT SELECT ON {qualified(schema, name)} TO {account}"
+            findings.append(Finding(refusal.cause, refusal.remedy, (grant,)))
+        elif isinstance(entry, TableError):
+            findings.append(Finding(entry.cause, entry.remedy))
+        else:
+            findings += _check_table(session, entry, variables["binlog_row_image"])
+    return findings
+
+
+def _set(session: Session, assignment: str) -> tuple[str]:
+    return (f"SET {'GLOBAL' if session.mariadb or session.version < (8, 0) else 'PERSIST'} {assignment}",)
+
+
+def _check_settings(session: Session, variables: dict[str, str]) -> Iterator[Finding]:
+    if variables["log_bin"] != "ON":
+        yield Finding("The server writes no binlog", "Set log_bin and server_id in its configuration, and restart it.")
+    if variables["binlog_format"] != "ROW":
+        yield Finding(
+            f"binlog_format is {variables['binlog_format']}, so the binlog may hold statements in place of rows",
+            "Change it, also in the server's configuration, and have the applications connect again.",
+            _set(session, "binlog_format = 'ROW'"),
+        )
+    if str(session.settings.server_id) == session.fact("server_id"):
+        yield Finding("source.server_id is the server's own id", "Choose another, or leave it out.")
+    if "ON" not in (variables.get("log_slave_updates"), variables.get("log_replica_updates")):
+        noun = "SLAVE" if session.version < (8, 1) or session.mariadb else "REPLICA"
+        if session.rows_if_allowed(f"SHOW {noun} STATUS"):
+            yield Finding(
+                "The server is a replica that does not log what it applies",
+                f"Restart it with log_{noun.lower()}_updates on, or capture from its primary.",
+            )
+    if session.fact("binlog_order_commits") == "OFF":
+        yield Finding(
+            "binlog_order_commits is off, so without GTIDs a scan must wait for a moment with no commit",
+            "Turn it on.",
+            _set(session, "binlog_order_commits = ON"),
+            fatal=False,
+        )
+    if 0 < (kept := int(variables.get("binlog_expire_logs_seconds", 0))) < _DAY:
+        yield Finding(
+            f"The server keeps its binlog for {kept} s, and a pipeline that is stopped for longer must start over",
+            "Keep it for some days.",
+            _set(session, f"binlog_expire_logs_seconds = {7 * _DAY}"),
+            fatal=False,
+        )
+
+
+def _check_selection(session: Session, account: str, names: list[catalog.Name]) -> Iterator[Finding]:
+    database = session.settings.address.path
+    try:
+        if database:
+            session.rows(f"USE {quote(database)}")
+    except pymysql.Error as error:
+        if error_code(error) != 1044:
+            raise
+        grant = f"GRANT SELECT ON {quote(database)}.* TO {account}"
+        yield Finding(f"The user may not read the database {database}", "Grant it that privilege.", (grant,))
+        return
+    if not names:
+        wanted = ", ".join(session.settings.tables) or f"{database}.*"
+        yield Finding(
+            f"No table that the user can see matches {wanted}",
+            "Check the database in the URL, source.tables, source.exclude and the user's privileges.",
+        )
+
+
+def _check_log_access(session: Session, account: str, schemas: set[str]) -> Iterator[Finding]:
+    status = session.rows_if_allowed(session.status_statement)
+    if not status or not _may_dump(session, status[0][0]):
+        yield Finding(
+            "The user lacks the privileges to read the binlog",
+            "Grant it both replication privileges.",
+            (f"GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {account}",),
+        )
+    if status:
+        only, ignored = (set(filter(None, listed.split(","))) for listed in status[0][2:4])
+        for schema in sorted(schemas - only if only else schemas & ignored):
+            yield Finding(
+                f"The server leaves the database {schema} out of its binlog",
+                "Change binlog_do_db or binlog_ignore_db in its configuration, and restart it.",
+            )
+    if prepared_transactions(session) is None:
+        yield Finding(
+            "The user cannot see prepared XA transactions, so one from before the first start makes all tables reload",
+            "Grant it that privilege if the applications use XA.",
+            (f"GRANT XA_RECOVER_ADMIN ON *.* TO {account}",),
+            fatal=False,
+        )
+
+
+def _may_dump(session: Session, file: str) -> bool:
+    try:
+        file_created(session, file)
+    except SetupError:
+        return False
+    return True
+
+
+def _check_table(session: Session, table: Table, row_image: str) -> Iterator[Finding]:
+    name = qualified(table.schema, table.name)
+    if table.private["storage"] not in ("InnoDB", "ROCKSDB"):
+        yield Finding(
+            f"{table.id} uses {table.private['storage']}, which has no snapshots: a scan holds up its writers, "
+            "and may see writes that came later",
+            "Move it to InnoDB, or do not write to it during its load.",
+            (f"ALTER TABLE {name} ENGINE = InnoDB",),
+            fatal=False,
+        )
+    if not table.key and row_image != "FULL":
+        yield Finding(
+            f"{table.id} has no key, and with binlog_row_image {row_image} the binlog lacks parts of its rows",
+            "Log full rows, or give the table a key.",
+            _set(session, "binlog_row_image = 'FULL'"),
+        )
+    # information_schema hides foreign keys from a user who can only select.
+    definition = session.rows_if_allowed(f"SHOW CREATE TABLE {name}") or [("", "")]
+    constraints = [line for line in str(definition[0][1]).splitlines() if line.startswith("  CONSTRAINT")]
+    if any(action in line for line in constraints for action in _CASCADES):
+        yield Finding(
+            f"{table.id} has a cascading foreign key, and the rows that a cascade changes are not in the binlog",
+            "The sink keeps them as they were. Have the application change them itself, before their parent.",
+            fatal=False,
+        )

@@ -1,0 +1,42 @@
+"""Reads again, by key, the values that a change needs and the log does not hold."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from wakeline.connectors.changes import Op, as_image, image, row_schema
+from wakeline.connectors.compaction import group_ids
+from wakeline.connectors.mysql.source import scans
+from wakeline.connectors.mysql.source.session import Session
+from wakeline.connectors.schema import Table
+
+_ABSENT, _PRESENT = ord("1"), ord("0")
+
+
+def complete(session: Session, table: Table, changes: pa.Table) -> pa.Table:
+    """The row may have moved on since. Then later changes in the log lead to the same values, or delete it."""
+    if changes["absent"].null_count == len(changes):
+        return changes
+    filled = pc.fill_null(changes["absent"], "0" * len(table.columns)).combine_chunks()
+    fixed = filled.cast(pa.binary(len(table.columns)))
+    masks = np.frombuffer(fixed.buffers()[1], np.uint8)[: len(changes) * len(table.columns)].reshape(len(changes), -1)
+    wanted = (masks == _ABSENT) & (changes["op"].to_numpy() == Op.INSERT)[:, None]
+    needy = wanted.any(axis=1)
+    if not needy.any():
+        return changes
+
+    rows = image(changes)
+    keys = rows.select(list(table.key))
+    with scans.snapshot(session, table, scans.key_conditions(table, keys.filter(needy))) as scan:
+        current = pa.concat_tables([row_schema(table).empty_table(), *scan.rows])
+    groups = group_ids(pa.concat_tables([current.select(list(table.key)), keys]))[len(current) :]
+    found = groups < len(current)  # its keys are distinct and come first, so each is numbered as its row
+    wanted &= found[:, None]
+    current = current.take(pa.array(groups, mask=~(found & needy)))
+    merged = [pc.if_else(wanted[:, at], current[at], rows[at]) for at in range(len(table.columns))]
+    masks = np.where(wanted, _PRESENT, masks).astype(np.uint8)
+    absent = pa.array(masks.view(f"S{len(table.columns)}").ravel(), mask=(masks == _PRESENT).all(axis=1))
+    changes = changes.set_column(changes.schema.get_field_index("absent"), "absent", absent.cast(pa.string()))
+    return changes.set_column(changes.schema.get_field_index("row"), "row", as_image(pa.table(merged, table.names)))

@@ -1,0 +1,112 @@
+"""Applies a logged statement to the tracked tables."""
+
+from __future__ import annotations
+
+import functools
+
+from wakeline.connectors.errors import TableError
+from wakeline.connectors.mysql.connection import quote
+from wakeline.connectors.mysql.source import catalog
+from wakeline.connectors.mysql.source.alterations import alteration_of
+from wakeline.connectors.mysql.source.catalog import Name
+from wakeline.connectors.mysql.source.definitions import Dialect
+from wakeline.connectors.mysql.source.events import Query
+from wakeline.connectors.mysql.source.statements import Action, Effect, effects_of
+from wakeline.connectors.mysql.source.tracking import Tracker
+from wakeline.connectors.mysql.source.words import DoubtError
+from wakeline.connectors.positions import Position
+from wakeline.connectors.schema import table_id
+from wakeline.connectors.source import Truncated
+
+# What may write to another table than the one that a statement names.
+_INDIRECT = """
+    SELECT table_schema, table_name FROM information_schema.tables WHERE table_type = 'VIEW' AND table_schema <> 'sys'
+    UNION ALL SELECT event_object_schema, event_object_table FROM information_schema.triggers"""
+_WRITING_FUNCTIONS = """
+    SELECT routine_name FROM information_schema.routines
+    WHERE routine_type = 'FUNCTION' AND routine_schema <> 'sys' AND sql_data_access IN ('CONTAINS SQL', 'MODIFIES SQL DATA')"""
+
+
+class Interpreter:
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker, self._session = tracker, tracker.session
+        self._indirect: set[tuple[str | None, str | None]] | None = None
+
+    def apply(self, query: Query, position: Position, in_transaction: bool) -> None:
+        sql = self._decode(query)
+        effects = effects_of(sql, query.schema, query.sql_mode)
+        if not in_transaction:
+            self._indirect = None
+        if any(effect.action in (Action.WRITTEN, Action.CALLED) and self._is_indirect(effect) for effect in effects):
+            effects = [Effect(Action.WRITTEN)]
+        for effect in effects:
+            action = effect.action
+            if action is Action.UNCLEAR:
+                names = [name for name in self._tracker.tracks if name[1].lower() in sql.lower()]
+                action = Action.WRITTEN if in_transaction else Action.REPLACED
+            else:
+                names = [] if action is Action.CALLED else self._resolve(effect)
+            if query.failed and action is not Action.WRITTEN:
+                action = Action.REPLACED
+            for name in names:
+                track = self._tracker.tracks.get(name)
+                if position > track.after if track else self._tracker.wants(name):
+                    self._act(action, name, effect, query.sql_mode, position)
+
+    def _act(self, action: Action, name: Name, effect: Effect, sql_mode: int, position: Position) -> None:
+        tracker, track = self._tracker, self._tracker.tracks.get(name)
+        if action is Action.REPLACED or (action is Action.CREATED and not track):
+            tracker.capture([name], position)
+        elif not track:
+            return
+        elif action is Action.DROPPED:
+            tracker.drop(name, position)
+        elif action is Action.EMPTIED:
+            tracker.events.append((track.table.id, Truncated(position)))
+        elif action is Action.WRITTEN:
+            cause = f"The binlog has a statement that may have written to {table_id(*name)}, in place of its rows"
+            remedy = "Set binlog_format to ROW in every session, then load the table again."
+            tracker.fail(name, TableError(cause, remedy), position)
+        elif action is Action.ALTERED:
+            tracker.suspects.add(name)
+            try:
+                dialect = Dialect(self._session.mariadb, sql_mode, *self._encodings)
+                if alteration := alteration_of(track.table, effect.clauses, dialect):
+                    tracker.alter(name, alteration, position)
+            except DoubtError:
+                tracker.capture([name], position)
+
+    def _resolve(self, effect: Effect) -> list[Name]:
+        fold = str.lower if catalog.folds_names(self._session) else str
+        tracks, schema, table = self._tracker.tracks, effect.schema, effect.name
+        if schema is None:
+            return list(tracks)
+        if table is None:
+            return [name for name in tracks if fold(name[0]) == fold(schema)]
+        if fold is str:
+            return [(schema, table)]
+        wanted = fold(schema), fold(table)
+        as_stored = wanted if self._session.fact("lower_case_table_names") == "1" else (schema, table)
+        return [name for name in tracks if (fold(name[0]), fold(name[1])) == wanted] or [as_stored]
+
+    def _is_indirect(self, effect: Effect) -> bool:
+        if self._indirect is None:
+            self._indirect = {(schema.lower(), name.lower()) for schema, name in self._session.rows(_INDIRECT)}
+            self._indirect |= {(None, name.lower()) for (name,) in self._session.rows(_WRITING_FUNCTIONS)}
+        return (effect.schema and effect.schema.lower(), effect.name and effect.name.lower()) in self._indirect
+
+    def _decode(self, query: Query) -> str:
+        if not query.text.isascii():
+            sql = "SELECT character_set_name FROM information_schema.collations WHERE id = %s"
+            for (charset,) in self._session.rows(sql, query.collation):
+                if not charset.startswith(("utf8", "binary")):
+                    converted = f"CONVERT(CONVERT(x'{query.text.hex()}' USING {quote(charset)}) USING utf8mb4)"
+                    if text := self._session.rows(f"SELECT {converted}")[0][0]:
+                        return str(text)
+        return query.text.decode(errors="replace")
+
+    @functools.cached_property
+    def _encodings(self) -> tuple[dict[str, str], dict[str, str]]:
+        rows = [row for row in self._session.rows("SHOW COLLATION") if row[1]]
+        charsets = {collation: charset for collation, charset, *_ in rows}
+        return charsets, {charset: collation for collation, charset, _, default, *_ in rows if default == "Yes"}

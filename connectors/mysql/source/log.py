@@ -1,0 +1,85 @@
+"""The `Log` for MySQL and MariaDB: one connection for the binlog, and one for questions about it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+
+from wakeline.connectors.errors import TransientError
+from wakeline.connectors.mysql.source import events, relocation
+from wakeline.connectors.mysql.source.bookmark import Bookmark, file_number, position_of
+from wakeline.connectors.mysql.source.dump import Dump
+from wakeline.connectors.mysql.source.session import Session
+from wakeline.connectors.mysql.source.tracking import Tracker
+from wakeline.connectors.mysql.source.transactions import Assembler
+from wakeline.connectors.positions import Cursor, Position
+from wakeline.connectors.source import Followed, LogBatch, SourceSettings
+
+_PATIENCE = 25
+_LONGEST_GATHERING = 0.5  # so that the cursor moves through a backlog of other tables' changes too
+
+
+class Binlog:
+    def __init__(self, settings: SourceSettings, bookmark: Bookmark, known: dict[str, Followed]) -> None:
+        self._session = session = Session(settings, bookmark, _PATIENCE)
+        self._released = bookmark.file, bookmark.offset
+        with session.working():
+            session.require_origin()
+            relocation.verify(session, bookmark)
+            self._tracker = Tracker(session, known, position_of(bookmark.epoch, self._released))
+            self._assembler = Assembler(bookmark, self._tracker)
+            self._dump = Dump(session, self._released, settings.server_id or bookmark.reader)
+        self._batches: Iterator[LogBatch] = self._assembler.flush()
+
+    def read(self, timeout: float) -> LogBatch | None:
+        deadline = time.monotonic() + timeout
+        with self._session.working():
+            try:
+                while (batch := next(self._batches, None)) is None:
+                    self._batches = self._gather(max(0.0, deadline - time.monotonic()))
+                    if (batch := next(self._batches, None)) or time.monotonic() >= deadline:
+                        break
+            except events.MALFORMED as error:
+                raise events.damaged(f"an event after {self._assembler.bookmark.label} is malformed") from error
+        return batch
+
+    def _gather(self, timeout: float) -> Iterator[LogBatch]:
+        assembler, tracker = self._assembler, self._tracker
+        stream = self._dump.poll(timeout)
+        until = time.monotonic() + _LONGEST_GATHERING
+        while stream is not None:
+            for batch in assembler.feed(stream):
+                yield batch
+                until = time.monotonic() + _LONGEST_GATHERING
+            if time.monotonic() > until:
+                break
+            stream = self._dump.poll(0)
+        yield from assembler.flush()
+        if self._dump.ended:
+            raise TransientError("The server has ended the binlog connection", "Check that it is running.")
+        if not assembler.is_between_pieces and tracker.needs_audit(assembler.position):
+            tracker.audit(assembler.position)
+            yield from assembler.flush()
+
+    def mark(self) -> Position:
+        with self._session.working():
+            return self._session.position(self._session.log_end())
+
+    def release(self, cursor: Cursor) -> None:
+        """The server discards its binlog by age alone, whatever its readers say."""
+        bookmark = Bookmark.of(cursor)
+        self._released = bookmark.file, bookmark.offset
+
+    def keep_alive(self) -> None:
+        """The server waits for as long as it takes; see `start_dump`."""
+
+    def retained_bytes(self) -> int | None:
+        file, offset = self._released
+        with self._session.working():
+            sizes = self._session.log_files()
+        return max(0, sum(size for name, size in sizes.items() if file_number(name) >= file_number(file)) - offset)
+
+    def close(self) -> None:
+        self._batches = iter(())
+        self._dump.close()
+        self._session.close()

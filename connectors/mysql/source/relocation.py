@@ -1,0 +1,143 @@
+"""Takes the first cursor, and finds a saved one again: in the same log, or by its GTIDs in another server's."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+from collections.abc import Iterator
+from itertools import islice
+
+from msgspec.structs import replace
+
+from wakeline.connectors.errors import PipelineError
+from wakeline.connectors.mysql.source import events
+from wakeline.connectors.mysql.source.bookmark import FIRST_OFFSET, Bookmark, Place, lost_log
+from wakeline.connectors.mysql.source.events import Event
+from wakeline.connectors.mysql.source.gtids import GtidSet, Span
+from wakeline.connectors.mysql.source.replica import file_created
+from wakeline.connectors.mysql.source.session import Session
+from wakeline.connectors.mysql.source.visibility import visible_end
+
+
+def pin(session: Session) -> Bookmark:
+    file, offset = visible_end(session)
+    # On MySQL the set may hold a few transactions past the offset. They are visible, so every scan has them.
+    if session.mariadb:
+        [(executed,)] = session.rows("SELECT COALESCE(BINLOG_GTID_POS(%s, %s), @@gtid_binlog_pos)", file, offset)
+        anonymous = False
+    else:
+        [(executed, mode)] = session.rows("SELECT @@global.gtid_executed, @@global.gtid_mode")
+        anonymous = mode != "ON"
+    reader = 2**30 + secrets.randbelow(2**30)
+    gtids = GtidSet.parse(executed, session.mariadb)
+    return Bookmark(session.identity, reader, file, offset, file_created(session, file), gtids, anonymous)
+
+
+def relocate(session: Session, bookmark: Bookmark) -> Bookmark:
+    if bookmark.server == session.identity:
+        verify(session, bookmark)
+        return bookmark
+    changed = f"The server is {session.identity}, no longer {bookmark.server}"
+    if bookmark.anonymous or not bookmark.gtids.edges:
+        raise lost_log(f"{changed}, and without GTIDs {bookmark.label} cannot be found in its binlog")
+    # Unrelated MariaDB servers number their transactions alike.
+    if session.mariadb and f"-{bookmark.server}-" not in session.rows("SELECT @@gtid_binlog_state")[0][0]:
+        raise lost_log(f"{changed}, and its binlog holds no transaction of that one")
+    found = _search(session, bookmark, changed)
+    return replace(found, server=session.identity, epoch=bookmark.epoch + 1)
+
+
+def verify(session: Session, bookmark: Bookmark) -> None:
+    files = session.log_files()
+    for file in (bookmark.file, *(file for file, _ in bookmark.prepared.values())):
+        if file not in files:
+            raise lost_log(f"The server has purged or reset the binlog file {file}, which the pipeline still needs")
+    if (
+        files[bookmark.file] < bookmark.offset
+        or file_created(session, bookmark.file) != bookmark.created
+        or not _has_anchor(session, bookmark)
+    ):
+        raise lost_log(
+            f"The server's binlog is not the one that was read up to {bookmark.label}: "
+            "it was reset, restored from a backup, or lost its end in a crash"
+        )
+
+
+def _has_anchor(session: Session, bookmark: Bookmark) -> bool:
+    if bookmark.anchor is None:
+        return True
+    offset, expected = bookmark.anchor
+    with _reading(session, (bookmark.file, offset)) as log, contextlib.suppress(PipelineError):
+        for kind, body, seconds, _ in islice(log, 5):
+            if kind in events.OPENING:
+                return events.fingerprint(body, seconds) == expected
+    return False
+
+
+@contextlib.contextmanager
+def _reading(session: Session, place: Place) -> Iterator[Iterator[Event]]:
+    from wakeline.connectors.mysql.source.dump import read_from  # it loads Numba
+
+    with contextlib.closing(read_from(session, place)) as log:
+        yield log
+
+
+def _earlier_gtids(session: Session, file: str) -> GtidSet:
+    with _reading(session, (file, FIRST_OFFSET)) as log:
+        heads = (events.earlier_gtids(*event[:2]) for event in islice(log, 5) if event[0] in events.EARLIER_GTIDS)
+        return next(heads, GtidSet())
+
+
+def _search(session: Session, wanted: Bookmark, changed: str) -> Bookmark:
+    """The first point at which this log has all of the wanted transactions, provided it has no others that matter."""
+    purged = lost_log(f"{changed}, and it has purged binlog that the pipeline still needs")
+    files = list(session.log_files())
+    # A prepared transaction may lie in any earlier file.
+    candidates = files if wanted.prepared else reversed(files)
+    start = next((file for file in candidates if wanted.gtids.covers(_earlier_gtids(session, file))), None)
+    if start is None:
+        raise purged
+    found = replace(wanted, file=start, offset=FIRST_OFFSET, gtids=GtidSet(), anchor=None, prepared={})
+    gtid: Span | None = None
+    begun, last_offset, has_header = (start, FIRST_OFFSET), FIRST_OFFSET, False
+    with _reading(session, begun) as log:
+        for kind, body, seconds, offset in log:
+            if (kind in events.OPENING or kind == events.ROTATE) and has_header and found.gtids.covers(wanted.gtids):
+                break
+            found.offset = offset
+            if kind == events.ROTATE:
+                found.file, found.anchor, has_header = body[8:].decode(), None, False
+            elif kind == events.FORMAT:
+                found.created = seconds
+            elif kind in events.EARLIER_GTIDS:
+                earlier, has_header = events.earlier_gtids(kind, body), True
+                if not all(wanted.gtids.has(*span) or found.gtids.has(*span) for span in earlier.spans()):
+                    raise purged
+                found.gtids.update(earlier)
+            elif kind in events.OPENING:
+                gtid, _ = events.opening(kind, body, seconds)
+                begun, found.anchor = (found.file, last_offset), (last_offset, events.fingerprint(body, seconds))
+                if gtid:
+                    found.gtids.add(*gtid)
+            elif kind == events.XA_PREPARE and (name := events.xa_prepare(body)[0]) in wanted.prepared:
+                found.prepared[name] = begun
+            elif not (gtid and wanted.gtids.has(*gtid)) and _may_change_tables(kind, body):
+                raise lost_log(f"{changed}, and its binlog has unread changes before some that were read already")
+            last_offset = offset
+    if not found.gtids.covers(wanted.gtids):
+        raise PipelineError(
+            f"{changed}, and its binlog lacks transactions that were read already",
+            f"If it is still catching up, run again later. {purged.remedy}",
+        )
+    if found.prepared.keys() != wanted.prepared.keys():
+        raise purged
+    return found
+
+
+def _may_change_tables(kind: int, body: bytes) -> bool:
+    if kind not in (events.QUERY, events.LOAD_QUERY):
+        return kind in events.ROWS
+    from wakeline.connectors.mysql.source.statements import effects_of  # it loads sqlglot
+
+    query = events.query(kind, body)
+    return bool(effects_of(query.text.decode(errors="replace"), query.schema, query.sql_mode))

@@ -1,0 +1,130 @@
+"""One SQL connection to the source, opened when it is needed, and what it tells about the server."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import pymysql
+
+from wakeline.connectors.errors import SetupError, TransientError
+from wakeline.connectors.mysql.connection import Connection, connect, error_code, translated
+from wakeline.connectors.mysql.source.bookmark import Bookmark, Place, position_of
+from wakeline.connectors.positions import Position
+from wakeline.connectors.source import SourceSettings
+
+DENIED = {1044, 1142, 1143, 1227}
+YEAR = 31_536_000  # the longest time-out that a server takes
+
+_FACTS = ("version", "server_id", "server_uuid", "lower_case_table_names", "binlog_order_commits")
+_TRUSTED_IDLE_SECONDS = 5
+
+
+class Session:
+    def __init__(self, settings: SourceSettings, origin: Bookmark | None, patience: int) -> None:
+        self.settings, self.origin, self._patience = settings, origin, patience
+        self._connection: Connection | None = None
+        self._facts: dict[str, str] = {}
+        self._last_used = 0.0
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Surrounds each piece of work. A failure closes the connection, so none is ever left half-way through."""
+        if self._connection and time.monotonic() - self._last_used > _TRUSTED_IDLE_SECONDS:
+            try:
+                self.rows("DO 0")
+            except pymysql.Error:  # the server's wait_timeout, as a rule
+                self.close()
+        try:
+            with translated(self.settings.address):
+                yield
+        except BaseException:
+            self.close()
+            raise
+        self._last_used = time.monotonic()
+
+    @property
+    def connection(self) -> Connection:
+        if self._connection is None:
+            patience = self._patience
+            self._connection = connect(
+                self.settings.address, database=None, read_timeout=patience, write_timeout=patience
+            )
+            self._facts = self.variables(*_FACTS)
+            self.rows("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            limit = "max_statement_time" if self.mariadb else "max_execution_time"
+            self.rows(f"SET lock_wait_timeout = 10, net_write_timeout = 3600, {limit} = 0")
+        return self._connection
+
+    def rows(self, sql: str, *parameters: Any) -> list[tuple[Any, ...]]:
+        with self.connection.cursor() as cursor:
+            cursor.execute(sql, parameters or None)
+            return list(cursor.fetchall())
+
+    def rows_if_allowed(self, sql: str) -> list[tuple[Any, ...]] | None:
+        try:
+            return self.rows(sql)
+        except pymysql.Error as error:
+            if error_code(error) in DENIED:
+                return None
+            raise
+
+    def variables(self, *names: str) -> dict[str, str]:
+        """The global settings among `names` that this server has."""
+        return dict(self.rows("SHOW GLOBAL VARIABLES WHERE variable_name IN %s", names))
+
+    def fact(self, name: str) -> str:
+        return self._facts.get(name, "") if self.connection else ""
+
+    @property
+    def mariadb(self) -> bool:
+        return "mariadb" in self.fact("version").lower()
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        return tuple(int(part) for part in self.fact("version").split(".")[:2])
+
+    @property
+    def identity(self) -> str:
+        return self.fact("server_uuid") or self.fact("server_id")
+
+    @property
+    def status_statement(self) -> str:
+        return "SHOW MASTER STATUS" if self.mariadb or self.version < (8, 2) else "SHOW BINARY LOG STATUS"
+
+    def log_end(self) -> Place:
+        status = self.rows(self.status_statement)
+        if not status:
+            raise SetupError("The server writes no binlog", "Start it with log_bin set.")
+        return status[0][0], int(status[0][1])
+
+    def log_files(self) -> dict[str, int]:
+        """Their sizes by name, oldest first."""
+        return {name: int(size) for name, size, *_ in self.rows("SHOW BINARY LOGS")}
+
+    def require_origin(self) -> None:
+        if self.origin and self.origin.server != self.identity:
+            raise TransientError(
+                f"The server that answers is {self.identity}, but the pipeline follows server {self.origin.server}",
+                "After a failover it goes on by itself. Otherwise give a URL that always leads to one server.",
+            )
+
+    def position(self, place: Place) -> Position:
+        self.require_origin()
+        return position_of(self.origin.epoch if self.origin else 0, place)
+
+    def end_transaction(self) -> None:
+        """Never fails: closing the connection ends the transaction too."""
+        try:
+            if self._connection:
+                self.rows("ROLLBACK")
+        except pymysql.Error:
+            self.close()
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            with contextlib.suppress(pymysql.Error):
+                connection.close()

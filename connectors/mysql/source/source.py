@@ -1,0 +1,104 @@
+"""The `Source` for MySQL and MariaDB."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+
+import pyarrow as pa
+
+from wakeline.connectors.findings import Finding
+from wakeline.connectors.mysql.source import catalog, checks, key_order, relocation, scans, visibility
+from wakeline.connectors.mysql.source.bookmark import Bookmark
+from wakeline.connectors.mysql.source.session import Session
+from wakeline.connectors.positions import Cursor, Key, KeyRange
+from wakeline.connectors.schema import Table
+from wakeline.connectors.source import Followed, Log, Scan, SourceSettings
+
+_PATIENCE = 300  # seconds; without an index on the key, a query's first row takes as long as reading the table
+
+
+class MySQLSource:
+    def __init__(self, settings: SourceSettings) -> None:
+        self._settings = settings
+        self._origin = Bookmark.of(settings.origin) if settings.origin else None
+        self._idle: list[Session] = []
+
+    def check(self) -> list[Finding]:
+        with self._working() as session:
+            return checks.check(session)
+
+    def tables(self) -> list[Table]:
+        with self._working() as session:
+            entries = catalog.read_tables(session, catalog.selected_names(session))
+        return [entry for entry in entries.values() if isinstance(entry, Table)]
+
+    def pin(self) -> Cursor:
+        with self._working() as session:
+            return relocation.pin(session).cursor()
+
+    def relocate(self, cursor: Cursor) -> Cursor:
+        with self._working() as session:
+            return relocation.relocate(session, Bookmark.of(cursor)).cursor()
+
+    def follow(self, cursor: Cursor, known: dict[str, Followed]) -> Log:
+        from wakeline.connectors.mysql.source.log import Binlog  # scans need neither its parser nor its decoder
+
+        return Binlog(self._settings, Bookmark.of(cursor), known)
+
+    def unsettled(self, table: Table) -> set[str]:
+        with self._working() as session:
+            return visibility.unsettled(session)
+
+    def estimate(self, table: Table) -> tuple[int, int]:
+        with self._working() as session:
+            return catalog.estimate(session, table)
+
+    def cut(self, table: Table, within: KeyRange, rows: int, where: str | None = None) -> Key | None:
+        with self._working() as session:
+            return scans.cut(session, table, within, rows, where)
+
+    def last_key(self, table: Table) -> Key | None:
+        with self._working() as session:
+            return scans.last_key(session, table)
+
+    def scan(
+        self, table: Table, within: KeyRange, where: str | None = None, hook: visibility.Hook | None = None
+    ) -> AbstractContextManager[Scan]:
+        return self._snapshot(table, [scans.range_condition(table, within, where)], where, hook)
+
+    def locate(self, table: Table, keys: pa.Table, bounds: Sequence[Key]) -> pa.Array:
+        with self._working() as session:
+            return key_order.locate(session, table, keys, bounds)
+
+    def lookup(self, table: Table, keys: pa.Table) -> AbstractContextManager[Scan]:
+        return self._snapshot(table, scans.key_conditions(table, keys), None, None)
+
+    def drop(self) -> None:
+        """The server keeps nothing for a reader of its binlog."""
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    @contextlib.contextmanager
+    def _borrowed(self) -> Iterator[Session]:
+        """One connection serves all calls, except those that are made while a scan holds it."""
+        session = self._idle.pop() if self._idle else Session(self._settings, self._origin, _PATIENCE)
+        try:
+            yield session
+        finally:
+            self._idle.append(session)
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[Session]:
+        with self._borrowed() as session, session.working():
+            yield session
+
+    @contextlib.contextmanager
+    def _snapshot(
+        self, table: Table, conditions: Iterable[str], where: str | None, hook: visibility.Hook | None
+    ) -> Iterator[Scan]:
+        with self._borrowed() as session, scans.snapshot(session, table, conditions, where, hook) as scan:
+            yield scan

@@ -1,0 +1,266 @@
+"""Follows the binlog's events through their transactions, and decides where batches end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from wakeline.connectors.errors import PipelineError
+from wakeline.connectors.mysql.source import events
+from wakeline.connectors.mysql.source.batches import HeldRows
+from wakeline.connectors.mysql.source.bookmark import Bookmark, file_number, lost_log, pack_position
+from wakeline.connectors.mysql.source.ddl import Interpreter
+from wakeline.connectors.mysql.source.events import OPENING, QUERY, ROWS, TABLE_MAP, XID, Event
+from wakeline.connectors.mysql.source.gtids import Span
+from wakeline.connectors.mysql.source.tracking import Track, Tracker
+from wakeline.connectors.mysql.source.visibility import prepared_transactions
+from wakeline.connectors.mysql.source.xa import Branch, PreparedTransactions
+from wakeline.connectors.mysql.values.rows import RowsEvent
+from wakeline.connectors.mysql.values.table_map import TableMap
+from wakeline.connectors.positions import Position
+from wakeline.connectors.source import LogBatch
+
+BATCH_BYTES = 4 << 20  # of events; as text, their rows take about twice that
+
+_EVENT_OVERHEAD = 40
+_CACHED_MAPS = 20_000
+_NOT_REPLAYED = OPENING | events.HEARTBEATS | {events.ROTATE, events.FORMAT}
+
+
+class Assembler:
+    """`bookmark` is always after the last whole transaction."""
+
+    def __init__(self, bookmark: Bookmark, tracker: Tracker) -> None:
+        self.bookmark, self._tracker = bookmark, tracker
+        self._interpreter, self._held = Interpreter(tracker), HeldRows(tracker)
+        self._prepared = PreparedTransactions(tracker.session, bookmark.prepared)
+        self._maps: dict[bytes, tuple[TableMap, tuple[str, str]]] = {}
+        self._bound: dict[bytes, tuple[TableMap, Track] | None] = {}  # by table number; None to pass its rows over
+        self._file_number, self._next_file = file_number(bookmark.file), bookmark.file
+        self._size = 0  # of the held events
+        self._whole = 0  # how many of them belong to whole transactions
+        self._last_opening: tuple[int, bytes, int] | None = None
+        self._last_time = 0
+        self._has_news = True
+
+        # The transaction under way.
+        self._opening: tuple[int, bytes, int] | None = None  # its offset, and its first event's body and time
+        self._position, self._time = b"", 0
+        self._gtid: Span | None = None
+        self._grouped = False  # it goes on to a commit; otherwise it is a single statement
+        self._branch: Branch | None = None  # while its events are held back as an XA transaction's
+        self._sent = 0  # how many of its events have left in batches
+        self._sent_tracks: set[Track] = set()
+        self._savepoints: dict[str, int] = {}
+
+    @property
+    def position(self) -> Position:
+        return pack_position(self.bookmark.epoch, self._file_number, self.bookmark.offset)
+
+    @property
+    def is_between_pieces(self) -> bool:
+        return self._sent > 0
+
+    def feed(self, stream: Iterable[Event]) -> Iterator[LogBatch]:
+        """Yields the batches that must end on the way. The rest stays for `flush`."""
+        bound, hold, own = self._bound, self._held.events.append, self._held.owners.append
+        for kind, body, seconds, offset in stream:
+            if self._branch is not None:
+                yield from self._while_preparing(self._branch, (kind, body, seconds, offset))
+            elif kind in ROWS:
+                if binding := bound.get(body[:6]):
+                    hold(RowsEvent(kind, body, binding[0], self._position, self._time))
+                    own(binding[1])
+                    self._size += len(body) + _EVENT_OVERHEAD
+                    if self._size > BATCH_BYTES:
+                        yield self._take_whole() if self._whole else self._take_piece()
+                elif body[:6] not in bound:
+                    raise events.damaged(f"the rows before offset {offset} have no table map")
+            elif kind == TABLE_MAP:
+                if (misfit := self._bind(body)) is not None:
+                    yield from self.flush()
+                    self._tracker.misfit(misfit, self._position)
+            elif kind == XID:
+                if self._commit(offset):
+                    yield self._take_whole()
+            elif kind in OPENING:
+                if self._opening:
+                    raise events.damaged(f"the transaction at offset {self._opening[0]} has no end")
+                self._open(kind, body, seconds)
+            elif kind == QUERY and body.endswith(b"\0BEGIN") and len(body) == 19 + body[8] + body[11] + 256 * body[12]:
+                self._grouped = True
+            elif kind in (QUERY, events.LOAD_QUERY):
+                yield from self._statement(events.query(kind, body), offset)
+            else:
+                self._between(kind, body, seconds, offset)
+
+    def flush(self) -> Iterator[LogBatch]:
+        """The whole transactions so far, if there is any news."""
+        if (self._has_news or self._tracker.events) and not self._sent:
+            yield self._take_whole()
+
+    def _open(self, kind: int, body: bytes, seconds: int) -> None:
+        bookmark = self.bookmark
+        self._opening = bookmark.offset, body, seconds
+        self._position = pack_position(bookmark.epoch, self._file_number, bookmark.offset + 1)
+        self._gtid, self._time = events.opening(kind, body, seconds)
+        self._grouped = kind == events.MARIADB_GTID and not body[12] & events.MARIADB_STANDALONE
+        if self._grouped and body[12] & events.MARIADB_PREPARED_XA:
+            self._branch = Branch((bookmark.file, bookmark.offset))
+
+    def _commit(self, offset: int) -> bool:
+        """Returns whether the batch must end here."""
+        bookmark = self.bookmark
+        if self._opening is None:
+            raise events.damaged(f"the transaction that ends at offset {offset} has no beginning")
+        if self._gtid:
+            bookmark.gtids.add(*self._gtid)
+        bookmark.offset, bookmark.anonymous = offset, self._gtid is None
+        self._last_opening, self._last_time, self._opening = self._opening, self._time, None
+        self._whole, self._has_news = len(self._held.events), True
+        self._bound.clear()
+        if not (self._sent or self._savepoints):
+            return bool(self._tracker.events)
+        was_split, self._sent, self._sent_tracks, self._savepoints = self._sent > 0, 0, set(), {}
+        return was_split or bool(self._tracker.events)
+
+    def _take_whole(self) -> LogBatch:
+        bookmark = self.bookmark
+        items, self._whole, self._has_news = self._held.take(self._whole), 0, False
+        self._size = sum(len(event.body) + _EVENT_OVERHEAD for event in self._held.events)
+        if self._last_opening:
+            offset, body, seconds = self._last_opening
+            bookmark.anchor = offset, events.fingerprint(body, seconds)
+        bookmark.prepared = self._prepared.places()
+        return LogBatch(items, bookmark.cursor(), self._last_time)
+
+    def _take_piece(self) -> LogBatch:
+        count = len(self._held.events)
+        self._sent_tracks.update(self._held.owners)
+        self._sent, self._size = self._sent + count, 0
+        return LogBatch(self._held.take(count), None, self._time)
+
+    def _bind(self, body: bytes) -> tuple[str, str] | None:
+        """Returns the table's name if the map contradicts its schema."""
+        if self._opening is None:
+            raise events.damaged("a table map stands outside any transaction")
+        if (parsed := self._maps.get(body)) is None:
+            if len(self._maps) > _CACHED_MAPS:
+                self._maps.clear()
+                for each in self._tracker.tracks.values():
+                    each.fitting.clear()
+            table_map = TableMap.parse(body)
+            parsed = self._maps[body] = table_map, (table_map.schema, table_map.name)
+        table_map, name = parsed
+        track = self._tracker.tracks.get(name)
+        if track is None or self._position <= track.after:
+            self._bound[body[:6]] = None
+        elif body in track.fitting or table_map.fits(track.table):
+            track.fitting.add(body)
+            self._bound[body[:6]] = table_map, track
+        else:
+            self._bound[body[:6]] = None
+            return name
+        return None
+
+    def _statement(self, query: events.Query, offset: int) -> Iterator[LogBatch]:
+        if self._opening is None:
+            raise events.damaged(f"the statement before offset {offset} stands outside any transaction")
+        text, ends = query.text, not self._grouped
+        if text.startswith(b"SAVEPOINT "):
+            self._savepoints[_savepoint(text[10:])] = self._sent + len(self._held.events) - self._whole
+        elif text.startswith(b"ROLLBACK TO "):
+            yield from self._roll_back(self._savepoints.get(_savepoint(text[12:])))
+        elif text in (b"COMMIT", b"ROLLBACK"):
+            ends = True
+            if text == b"ROLLBACK":
+                yield from self._roll_back(0)
+        elif text.startswith(b"XA START ") and not self._grouped:
+            self._branch, ends = Branch((self.bookmark.file, self.bookmark.offset)), False
+        elif text.startswith((b"XA COMMIT ", b"XA ROLLBACK ")):
+            yield from self._finish_xa(events.xa_name(text), commits=text.startswith(b"XA COMMIT "))
+            ends = True
+        elif not text.startswith(b"XA ") and not self._is_unfinished_alter():
+            yield from self.flush()
+            self._interpreter.apply(query, self._position, self._grouped)
+        if ends and self._commit(offset):
+            yield self._take_whole()
+
+    def _is_unfinished_alter(self) -> bool:
+        return bool(self._tracker.session.mariadb and self._opening and events.is_unfinished_alter(self._opening[1]))
+
+    def _roll_back(self, kept: int | None) -> Iterator[LogBatch]:
+        """Undone rows are logged when a transaction has also touched a table that cannot roll back."""
+        yield from self.flush()
+        if kept is not None and kept >= self._sent:
+            self._held.discard_from(kept - self._sent)
+            return
+        # Some of them have left already, so their tables are loaded again.
+        tables = (track.table for track in self._sent_tracks | set(self._held.owners))
+        self._tracker.capture(
+            {(table.schema, table.name) for table in tables} & self._tracker.tracks.keys(), self._position
+        )
+
+    def _while_preparing(self, branch: Branch, event: Event) -> Iterator[LogBatch]:
+        kind, body, _, offset = event
+        if kind != events.XA_PREPARE:
+            if kind in OPENING:
+                raise events.damaged(f"the XA transaction at offset {branch.place[1]} has no end")
+            self._prepared.hold(branch, event)
+            return
+        name, one_phase = events.xa_prepare(body)
+        self._branch = None
+        if one_phase:
+            yield from self._replay(name, branch)
+        else:
+            self._prepared.branches[name] = branch
+        if self._commit(offset):
+            yield self._take_whole()
+
+    def _finish_xa(self, name: str, commits: bool) -> Iterator[LogBatch]:
+        tracker = self._tracker
+        if branch := self._prepared.branches.get(name):
+            if commits:
+                yield from self._replay(name, branch)
+            self._prepared.forget(self._prepared.branches.pop(name))
+        elif commits and prepared_transactions(tracker.session) is None:
+            # It was prepared before the first cursor, and no scan could know that it had to wait.
+            yield from self.flush()
+            missed = [name for name, track in tracker.tracks.items() if track.after < self._position]
+            tracker.capture(missed, self._position)
+
+    def _replay(self, name: str, branch: Branch) -> Iterator[LogBatch]:
+        self._grouped = True
+        yield from self.feed(event for event in self._prepared.replay(name, branch) if event[0] not in _NOT_REPLAYED)
+        self._prepared.forget(branch)
+
+    def _between(self, kind: int, body: bytes, seconds: int, offset: int) -> None:
+        bookmark = self.bookmark
+        if kind in events.HEARTBEATS:
+            if self._last_time and not self._opening:
+                self._last_time, self._has_news = 0, True
+            return
+        if kind == events.ROTATE:  # the cursor waits for the first event of the next file
+            self._next_file = body[8:].decode()
+            return
+        if kind == events.FORMAT:
+            if self._next_file == bookmark.file:
+                return
+            if self._opening:
+                raise events.damaged(f"{bookmark.file} ends within a transaction")
+            bookmark.file, bookmark.created, bookmark.anchor = self._next_file, seconds, None
+            self._file_number, self._last_opening = file_number(bookmark.file), None
+        elif kind in events.EARLIER_GTIDS:
+            bookmark.gtids.update(events.earlier_gtids(kind, body))
+        elif kind == events.INCIDENT:
+            raise lost_log(f"The server reports that it failed to write changes to its binlog at {bookmark.label}")
+        elif kind not in events.WITHOUT_EFFECT:
+            raise PipelineError(
+                f"The binlog has an event of the unknown type {kind} after {bookmark.label}, which may carry rows",
+                "Turn off the server's feature that writes it, or upgrade Wakeline.",
+            )
+        if not self._opening:
+            bookmark.offset, self._has_news = offset, True
+
+
+def _savepoint(name: bytes) -> str:
+    return name.decode(errors="replace").strip('`"').lower()

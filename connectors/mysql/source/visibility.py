@@ -1,0 +1,155 @@
+"""Opens snapshots between two watermarks.
+
+The server logs a commit before it makes it visible. So the end of the log is a high watermark when it is read after the
+snapshot opens, but a low one only once there is proof that every commit before it has finished.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+
+from wakeline.connectors.errors import TransientError
+from wakeline.connectors.mysql.source.bookmark import Place, position_of
+from wakeline.connectors.mysql.source.session import Session
+from wakeline.connectors.positions import Watermark
+from wakeline.connectors.source import Moment
+
+Hook = Callable[[Moment], None]
+
+_BEGIN = "START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY"
+_PATIENCE = 20.0
+_TRIES_FOR_EXACTNESS = 4
+_TIME_FOR_EXACTNESS = 0.05
+_EVENTS_TO_COUNT = 5000
+
+
+def open_snapshot(session: Session, hook: Hook | None = None) -> tuple[Watermark, Watermark]:
+    """Leaves the session in a read-only transaction."""
+    at: Hook = hook or (lambda _: None)
+    low, high = _open_on_mariadb(session, at) if session.mariadb else _open_on_mysql(session, at)
+    deadline = time.monotonic() + _TIME_FOR_EXACTNESS
+    for _ in range(0 if hook else _TRIES_FOR_EXACTNESS):  # another try would undo what a hook has staged
+        if low == high or time.monotonic() > deadline:
+            break
+        low, high = _open_on_mysql(session, at)
+    return Watermark(session.position(low)), Watermark(session.position(high))
+
+
+def visible_end(session: Session) -> Place:
+    """The end of the log as it is now, once all before it is visible."""
+    end = session.log_end()
+    if not session.mariadb and not _await_commits(session, end, _PATIENCE):
+        raise _stuck()
+    return end
+
+
+def prepared_transactions(session: Session) -> set[str] | None:
+    """The XA transactions that await their commit, or None without the privilege to see them."""
+    rows = session.rows_if_allowed("XA RECOVER FORMAT = 'SQL'" if session.mariadb else "XA RECOVER CONVERT XID")
+    return None if rows is None else {f"XA {format_id} {length} {data!s}" for format_id, length, _, data in rows}
+
+
+def unsettled(session: Session) -> set[str]:
+    # A transaction is logged as prepared before it is listed as such.
+    end = session.log_end()
+    settled = _await_snapshot(session, end, 0.2) if session.mariadb else _await_commits(session, end, 2.0)
+    session.rows("ROLLBACK")
+    return (prepared_transactions(session) or set()) | (set() if settled else {"a commit that is not yet visible"})
+
+
+def _open_on_mysql(session: Session, at: Hook) -> tuple[Place, Place]:
+    at("before_low")
+    low = visible_end(session)
+    at("after_low")
+    session.rows(_BEGIN)
+    at("before_high")
+    high = session.log_end()
+    at("after_high")
+    return low, high
+
+
+def _await_commits(session: Session, end: Place, patience: float) -> bool:
+    """A transaction owns its GTID, or counts as anonymous, from before it is logged until after it is visible."""
+    owned, anonymous = _owned_gtids(session), True
+    for _ in _attempts(patience):
+        owned = owned and owned & _owned_gtids(session)
+        anonymous = anonymous and not _anonymous_have_finished(session, end)
+        if not owned and not anonymous:
+            return True
+    return False
+
+
+def _owned_gtids(session: Session) -> set[tuple[str, str]]:
+    entries = (entry.strip().split(":") for entry in session.rows("SELECT @@global.gtid_owned")[0][0].split(","))
+    return {(server, number) for server, *numbers in entries for number in numbers if "#" in number}
+
+
+def _anonymous_have_finished(session: Session, end: Place) -> bool:
+    if not _count_anonymous(session):
+        return True
+    if session.fact("binlog_order_commits") != "ON":
+        return False
+    # A busy server never counts 0. But commits finish in log order, so if as many have been logged after `end` as are
+    # unfinished a moment later, none of the unfinished lies before it.
+    file, offset = end
+    if (now := session.log_end()) == end:
+        return False
+    if now[0] != file:  # a file is closed only when all of its commits have finished
+        return True
+    events = session.rows(f"SHOW BINLOG EVENTS IN %s FROM {offset} LIMIT {_EVENTS_TO_COUNT}", file)
+    later = sum(event[2] == "Anonymous_Gtid" for event in events)
+    return later >= _count_anonymous(session)
+
+
+def _count_anonymous(session: Session) -> int:
+    return int(session.rows("SHOW GLOBAL STATUS LIKE 'Ongoing_anonymous_transaction_count'")[0][1])
+
+
+def _open_on_mariadb(session: Session, at: Hook) -> tuple[Place, Place]:
+    at("before_low")
+    # The snapshot's position is exact, but it must also hold whatever the log reader has passed on or over.
+    place = _await_snapshot(session, session.log_end(), _PATIENCE)
+    if place is None:
+        raise _stuck()
+    at("after_low")
+    at("before_high")
+    at("after_high")
+    return place, place
+
+
+def _await_snapshot(session: Session, end: Place, patience: float) -> Place | None:
+    for _ in _attempts(patience):
+        session.rows(_BEGIN)
+        place = _snapshot_place(session)
+        if position_of(0, place) >= position_of(0, end):
+            return place
+    return None
+
+
+def _snapshot_place(session: Session) -> Place:
+    """MariaDB answers through variables that all sessions share. So ours take turns, and each asks until sure."""
+    session.rows("DO GET_LOCK('wakeline snapshot position', 2)")
+    answers: list[Place] = []
+    while len(answers) < 3 or len(set(answers[-3:])) > 1:
+        status = dict(session.rows("SHOW SESSION STATUS LIKE 'Binlog\\_snapshot\\_%'"))
+        answers.append((status["Binlog_snapshot_file"], int(status["Binlog_snapshot_position"])))
+    session.rows("DO RELEASE_LOCK('wakeline snapshot position')")
+    return answers[-1]
+
+
+def _attempts(patience: float) -> Iterator[None]:
+    deadline, pause = time.monotonic() + patience, 0.0005
+    while True:
+        yield
+        if time.monotonic() > deadline:
+            return
+        time.sleep(pause)
+        pause = min(2 * pause, 0.05)
+
+
+def _stuck() -> TransientError:
+    return TransientError(
+        f"A commit in the binlog has not become visible in {_PATIENCE:.0f} s",
+        "Check whether the server is waiting for a semi-synchronous replica.",
+    )

@@ -1,0 +1,163 @@
+"""A statement as a list of words, from sqlglot's tokenizer, under the sql_mode that it ran with."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import NamedTuple
+
+from sqlglot.dialects.mysql import MySQL
+from sqlglot.errors import TokenError
+from sqlglot.tokens import Tokenizer, TokenType
+
+REAL_AS_FLOAT, ANSI_QUOTES, NO_BACKSLASH_ESCAPES = 1, 1 << 2, 1 << 20
+
+_COMMENT = re.compile(r"/\*M?!\d*(?P<executed>.*?)\*/|/\*.*?\*/|(?:--|#)[^\n]*", re.DOTALL)
+
+
+class DoubtError(Exception):
+    """The statement does something that is not understood here."""
+
+
+class Form(Enum):
+    BARE = auto()  # a keyword, a name or a sign
+    QUOTED = auto()
+    STRING = auto()
+    NUMBER = auto()
+    OTHER = auto()  # a literal whose value is not worked out here
+
+
+class Word(NamedTuple):
+    form: Form
+    text: str
+
+
+class Words:
+    """Consumed from the front."""
+
+    def __init__(self, words: list[Word]) -> None:
+        self._words, self._at = words, 0
+
+    @classmethod
+    def of(cls, sql: str, sql_mode: int = 0) -> Words:
+        try:
+            return cls(list(_words(sql, sql_mode & (ANSI_QUOTES | NO_BACKSLASH_ESCAPES))))
+        except TokenError:
+            raise DoubtError from None
+
+    def __bool__(self) -> bool:
+        return self._at < len(self._words)
+
+    def copy(self) -> Words:
+        return Words(self._words[self._at :])
+
+    def peek(self, ahead: int = 0) -> str:
+        """A coming bare word in capitals, or nothing."""
+        at = self._at + ahead
+        return self._words[at].text.upper() if at < len(self._words) and self._words[at].form is Form.BARE else ""
+
+    def take(self, *phrases: str) -> bool:
+        """Consumes the first of the phrases that comes next, if any does."""
+        for keywords in map(str.split, phrases):
+            if all(self.peek(ahead) == keyword for ahead, keyword in enumerate(keywords)):
+                self._at += len(keywords)
+                return True
+        return False
+
+    def skip(self, *phrases: str) -> None:
+        while self.take(*phrases):
+            pass
+
+    def pop(self) -> Word:
+        if not self:
+            raise DoubtError
+        self._at += 1
+        return self._words[self._at - 1]
+
+    def name(self) -> str:
+        word = self.pop()
+        if word.form not in (Form.BARE, Form.QUOTED, Form.STRING):
+            raise DoubtError
+        return word.text
+
+    def table(self, default_schema: str) -> tuple[str, str]:
+        self.take(".")
+        first = self.name()
+        return (first, self.name()) if self.take(".") else (default_schema, first)
+
+    def until(self, *keywords: str) -> Words:
+        """Consumes all before the first of `keywords` that is outside parentheses."""
+        start, depth = self._at, 0
+        while self and (depth or self.peek() not in keywords):
+            depth += {"(": 1, ")": -1}.get(self.peek(), 0)
+            self._at += 1
+        return Words(self._words[start : self._at])
+
+    def group(self) -> Words:
+        """What stands between the parentheses that come next."""
+        if not self.take("("):
+            raise DoubtError
+        inside = self.until(")")
+        self.pop()
+        return inside
+
+    def items(self) -> Iterator[Words]:
+        while self:
+            yield self.until(",")
+            self.take(",")
+
+
+def is_one_expression(sql: str) -> bool:
+    """Whether `sql` stays within parentheses that are put around it. Comments could hide one, so it may have none."""
+    try:
+        tokens = _tokenizer(0).tokenize(sql)
+    except TokenError:
+        return False
+    depth = end = 0
+    for token in tokens:
+        depth += (token.token_type is TokenType.L_PAREN) - (token.token_type is TokenType.R_PAREN)
+        if depth < 0 or token.token_type is TokenType.SEMICOLON or sql[end : token.start].strip():
+            return False
+        end = token.end + 1
+    return bool(tokens) and depth == 0 and not sql[end:].strip()
+
+
+@functools.cache
+def _tokenizer(sql_mode: int) -> Tokenizer:
+    ansi, literal_backslash = sql_mode & ANSI_QUOTES, sql_mode & NO_BACKSLASH_ESCAPES
+
+    class Plain(MySQL.Tokenizer):
+        KEYWORDS = {}  # noqa: RUF012
+        QUOTES = ["'"] if ansi else ["'", '"']
+        IDENTIFIERS = ["`", '"'] if ansi else ["`"]
+        STRING_ESCAPES = ["'", '"'] if literal_backslash else ["'", '"', "\\"]
+
+    return Plain(dialect="mysql")
+
+
+def _words(sql: str, sql_mode: int) -> Iterator[Word]:
+    end = 0
+    for token in _tokenizer(sql_mode).tokenize(sql):
+        yield from _executed_comments(sql[end : token.start], sql_mode)
+        end = token.end + 1
+        written = sql[token.start : end]
+        if token.token_type is TokenType.IDENTIFIER:
+            yield Word(Form.QUOTED, token.text)
+        elif token.token_type is TokenType.NUMBER:
+            yield Word(Form.NUMBER, token.text)
+        elif token.token_type is TokenType.STRING and "\\" not in written:
+            yield Word(Form.STRING, written[1:-1].replace(2 * written[0], written[0]))
+        elif token.token_type.name.endswith("STRING"):
+            yield Word(Form.OTHER, written)
+        elif token.token_type is not TokenType.HINT:
+            yield Word(Form.BARE, token.text)
+    yield from _executed_comments(sql[end:], sql_mode)
+
+
+def _executed_comments(gap: str, sql_mode: int) -> Iterator[Word]:
+    """The server blanks the `!` of those that it did not execute before it logs a statement."""
+    for comment in _COMMENT.finditer(gap):
+        if comment["executed"]:
+            yield from _words(comment["executed"], sql_mode)
