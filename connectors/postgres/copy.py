@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import io
 import queue
@@ -27,21 +28,21 @@ def copy_out(connection: Connection, select_sql: str, names: Sequence[str]) -> I
 
     Exhaust or close it before the connection is used again. Closing it early cancels the query.
     """
-    blocks = _Blocks()
+    blocks = _Blocks(names)
     statement = f"COPY ({select_sql}\n) TO STDOUT (FORMAT csv)"
     thread = threading.Thread(target=blocks.fill, args=(connection, statement), name="copy-out", daemon=True)
     thread.start()
-    block: bytes | BaseException | None = b""
+    block: pa.Table | BaseException | None = pa.table({})
     try:
-        while isinstance(block := blocks.ready.get(), bytes):
-            yield _parse(block, names, skip_rows=1)
+        while isinstance(block := blocks.ready.get(), pa.Table):
+            yield block
         if block:
             raise block
     finally:
-        if isinstance(block, bytes):
+        if isinstance(block, pa.Table):
             with contextlib.suppress(psycopg2.Error):
                 connection.cancel()
-            while isinstance(blocks.ready.get(), bytes):
+            while isinstance(blocks.ready.get(), pa.Table):
                 pass
         thread.join()
 
@@ -53,13 +54,25 @@ def encode(rows: pa.Table) -> bytes:
     return bytes(output.getvalue().to_pybytes())
 
 
-def decode(encoded: bytes, names: Sequence[str]) -> pa.Table:
-    return _parse(encoded, names, skip_rows=0)
+def decode(encoded: bytes | memoryview, names: Sequence[str]) -> pa.Table:
+    """Rows from COPY's CSV. They share no memory with it."""
+    skipped = 0
+    if encoded[:3] == codecs.BOM_UTF8:  # a value's first character, which the parser would drop from a first line
+        encoded, skipped = b"-\n" + encoded, 1
+    reading = csv.ReadOptions(use_threads=False, block_size=len(encoded) + 1, skip_rows=skipped, column_names=names)
+    converting = csv.ConvertOptions(
+        check_utf8=False,
+        column_types=dict.fromkeys(names, pa.string()),
+        null_values=[""],
+        strings_can_be_null=True,
+        quoted_strings_can_be_null=False,
+    )
+    return csv.read_csv(pa.BufferReader(encoded), reading, _PARSING, converting)
 
 
-def copy_in(connection: Connection, relation: str, names: Sequence[str], encoded: bytes) -> None:
+def copy_in(connection: Connection, relation: str, names: Sequence[str], encoded: bytes, form: str = "csv") -> None:
     """Appends rows to a table, whose name comes quoted. Raises the driver's errors."""
-    statement = f"COPY {relation} ({', '.join(map(quote, names))}) FROM STDIN (FORMAT csv)"
+    statement = f"COPY {relation} ({', '.join(map(quote, names))}) FROM STDIN (FORMAT {form})"
     with connection.cursor() as cursor:
         cursor.copy_expert(statement, io.BytesIO(encoded), _MESSAGE_BYTES)
 
@@ -71,15 +84,15 @@ class _Blocks(io.RawIOBase):
     fit, so every block ends with a whole row.
     """
 
-    def __init__(self) -> None:
-        self.ready: queue.Queue[bytes | BaseException | None] = queue.Queue(1)
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self.ready: queue.Queue[pa.Table | BaseException | None] = queue.Queue(1)
 
     def writable(self) -> bool:
         return True
 
     def write(self, data: Any) -> int:
-        # A first line for the parser to skip, or it would take a leading U+FEFF for a byte order mark.
-        self.ready.put(b"-\n" + data)
+        self.ready.put(decode(data, self._names))
         return len(data)
 
     def fill(self, connection: Connection, statement: str) -> None:
@@ -90,15 +103,3 @@ class _Blocks(io.RawIOBase):
             self.ready.put(error)
         else:
             self.ready.put(None)
-
-
-def _parse(block: bytes, names: Sequence[str], skip_rows: int) -> pa.Table:
-    reading = csv.ReadOptions(use_threads=False, block_size=len(block) + 1, skip_rows=skip_rows, column_names=names)
-    converting = csv.ConvertOptions(
-        check_utf8=False,
-        column_types=dict.fromkeys(names, pa.string()),
-        null_values=[""],
-        strings_can_be_null=True,
-        quoted_strings_can_be_null=False,
-    )
-    return csv.read_csv(pa.BufferReader(block), reading, _PARSING, converting)

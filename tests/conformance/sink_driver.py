@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from wakeline.connectors.changes import Op, change_schema, make_rows
+from wakeline.connectors.formats.paths import path_segment
 from wakeline.connectors.positions import Cursor
 from wakeline.connectors.registry import make_sink
 from wakeline.connectors.schema import Column, Kind, Table
@@ -146,7 +147,7 @@ class Driver:
             found = next((row for row in rows if all(row[name] == gone[name] for name in names)), None)
             rows.remove(found)
 
-        for path in sorted((Path(self.address.location) / table.id).glob("*.jsonl")):
+        for path in sorted((Path(self.address.location) / path_segment(table.id)).glob("*.jsonl")):
             for event in filter(None, map(json.loads, path.read_bytes().splitlines())):
                 if event["op"] == "t":
                     rows.clear()

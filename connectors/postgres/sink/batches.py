@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
 from wakeline.connectors.compaction import Net
 from wakeline.connectors.postgres import copy
+from wakeline.connectors.schema import Kind, Table
+
+_WORTH_SORTING = 500
 
 # Bytes that UTF-8 never has. They stand in while a whole column is escaped at once.
 _BETWEEN, _NULL = b"\xff", b"\xfe"
@@ -34,10 +39,23 @@ class Batch(Struct, frozen=True):
     patches: list[Arrays] = []
 
     @classmethod
-    def of(cls, net: Net) -> Batch:
+    def of(cls, table: Table, net: Net) -> Batch:
         inserts = copy.encode(net.inserts) if len(net.inserts) else b""
-        patches = [arrays for patch in net.patches if (arrays := Arrays.of(patch))]
-        return cls(Arrays.of(net.deletes), inserts, Arrays.of(net.updates), patches)
+        deletes, updates, *patches = (
+            Arrays.of(_in_key_order(table, rows)) for rows in (net.deletes, net.updates, *net.patches)
+        )
+        return cls(deletes, inserts, updates, list(filter(None, patches)))
+
+
+def _in_key_order(table: Table, rows: pa.Table) -> pa.Table:
+    """Roughly, which is enough for the server to visit each page once."""
+    if not table.key or len(rows) < _WORTH_SORTING:
+        return rows
+    leading = rows[table.key[0]]
+    if table.column(table.key[0]).kind == Kind.INTEGER:
+        with contextlib.suppress(pa.ArrowInvalid):  # past 63 bits
+            leading = leading.cast(pa.int64())
+    return rows.take(pc.sort_indices(leading))
 
 
 def _constant(column: pa.ChunkedArray) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pyarrow as pa
 from psycopg2.errors import ExclusionViolation, GeneratedAlways, UniqueViolation
 
 from wakeline.connectors.errors import TableError
@@ -10,9 +11,11 @@ from wakeline.connectors.postgres.sink.batches import Arrays, Batch
 from wakeline.connectors.postgres.sink.catalog import Catalog, Target, relation
 from wakeline.connectors.postgres.sink.session import Session
 from wakeline.connectors.postgres.sink.statements import Statements
+from wakeline.connectors.postgres.sink.types import column_type
 from wakeline.connectors.schema import Table
 
 CONFLICTS = (UniqueViolation, ExclusionViolation)
+_BINARY_ROWS = 2000  # small tables do not repay importing Numba
 _HARMLESS_ON_DELETE = frozenset("ar")  # no action, restrict
 
 
@@ -22,14 +25,16 @@ class RowWriter:
     def __init__(self, session: Session, table: Table, target: Target) -> None:
         self._session, self._table, self._target = session, table, target
         self._statements = Statements(table, target)
+        self._names = target.writable(table.names)
         self._fires = session.settings.fire_triggers and target.has_triggers
 
-    def append(self, encoded: bytes) -> None:
-        """Adds rows that are known to be new."""
-        names = self._target.writable(self._table.names)
-        if names != self._table.names:
-            encoded = copy.encode(copy.decode(encoded, self._table.names).select(names))
-        copy.copy_in(self._session.connection, relation(self._table), names, encoded)
+    def append(self, rows: pa.Table) -> None:
+        """Adds rows that are known to be new. The table must have been locked before it was described."""
+        rows = rows.select(self._names)
+        if encoded := self._as_binary(rows):
+            self._copy(encoded, "binary")
+        else:
+            self._copy(copy.encode(rows), "csv")
 
     def write(self, batch: Batch) -> None:
         for way in (self._bet_on_new_keys, self._overwrite, self._reinsert):
@@ -52,12 +57,13 @@ class RowWriter:
         return f"{planner} SET LOCAL search_path TO {'DEFAULT' if self._fires else 'pg_catalog'}"
 
     def _bet_on_new_keys(self, batch: Batch) -> None:
-        if self._table.key and not self._target.enforces(self._table.key):  # nothing would tell a lost bet
+        # Without a unique index nothing would tell a lost bet, and COPY cannot pass over a generated column's values.
+        if (self._table.key and not self._target.enforces(self._table.key)) or self._names != self._table.names:
             self._overwrite(batch)
             return
         self._change_existing(batch)
         if batch.inserts:
-            self.append(batch.inserts)
+            self._copy(batch.inserts, "csv")
 
     def _overwrite(self, batch: Batch) -> None:
         self._change_existing(batch)
@@ -91,6 +97,20 @@ class RowWriter:
     def _first_steps(self, batch: Batch) -> list[bytes]:
         start = f"{self.settings}; SAVEPOINT batch".encode()
         return [start, self._statements.delete(batch.deletes)] if batch.deletes else [start]
+
+    def _as_binary(self, rows: pa.Table) -> bytes | None:
+        if len(rows) < _BINARY_ROWS:
+            return None
+        from wakeline.connectors.postgres.sink import binary
+
+        # Only into the source's own types: a value that needs converting is the server's to convert or refuse.
+        own = {name: self._target.columns[name] for name in self._names}
+        if any(column.type != column_type(self._table, self._table.column(name)) for name, column in own.items()):
+            return None
+        return binary.encode(rows, [column.bare_type for column in own.values()])
+
+    def _copy(self, encoded: bytes, form: str) -> None:
+        copy.copy_in(self._session.connection, relation(self._table), self._names, encoded, form)
 
     def _inserts(self, batch: Batch) -> Arrays | None:
         return Arrays.of(copy.decode(batch.inserts, self._table.names)) if batch.inserts else None

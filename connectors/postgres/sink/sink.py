@@ -18,7 +18,7 @@ from wakeline.connectors.postgres import copy
 from wakeline.connectors.postgres.connection import quote
 from wakeline.connectors.postgres.sink.batches import Arrays, Batch
 from wakeline.connectors.postgres.sink.bookkeeping import Bookkeeping
-from wakeline.connectors.postgres.sink.catalog import Catalog
+from wakeline.connectors.postgres.sink.catalog import Catalog, relation
 from wakeline.connectors.postgres.sink.checks import Checks
 from wakeline.connectors.postgres.sink.rows import CONFLICTS, RowWriter
 from wakeline.connectors.postgres.sink.session import Session
@@ -77,7 +77,7 @@ class PostgresSink:
         )
 
     def prepare(self, table: Table, changes: pa.Table) -> list[bytes]:
-        return [msgspec.msgpack.encode(Batch.of(compact(table, changes)))] if len(changes) else []
+        return [msgspec.msgpack.encode(Batch.of(table, compact(table, changes)))] if len(changes) else []
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[PostgresTransaction]:
@@ -131,6 +131,7 @@ class PostgresSink:
         self._books.join_load(load)
         if earlier := self._books.claim_split(table, split, report):
             return earlier
+        self._session.run(f"LOCK {relation(table)} IN ROW EXCLUSIVE MODE")
         self._catalog.forget()  # another process began the load, and may have changed the table
         writer = RowWriter(self._session, table, self._catalog.for_writing(table))
         self._session.run(writer.settings)
@@ -138,7 +139,7 @@ class PostgresSink:
             if load.merge and table.key:
                 writer.write(Batch(updates=Arrays.of(piece)))
             else:
-                writer.append(copy.encode(piece.select(table.names)))
+                writer.append(piece)
             count += len(piece)
         self._session.run(f"{self._books.counting(table, split, count)}; COMMIT")
         return Receipt(split, report, count)
