@@ -78,10 +78,12 @@ def refit(session: Session, target: Target, before: Entry, keeps_rows: bool) -> 
 def _key_clauses(target: Target, before: Entry, retyped: bool) -> list[str]:
     key, actual = target.table.key, target.actual
     primary = next((index for index in actual.uniques if index.name == "PRIMARY"), None)
-    was_ours = primary is not None and primary is actual.index_on(before.key)
+    counts = primary is not None and any(actual.columns[name].counts for name in primary.columns)
+    # A table that this pipeline has not loaded yet may have a key that would refuse a multiset's copies.
+    was_ours = primary is not None and (primary is actual.index_on(before.key) or not (key or before.columns or counts))
     if (target.index or not key) and not (was_ours and (retyped or primary is not target.index)):
         return []
-    if primary and not was_ours and any(actual.columns[name].counts for name in primary.columns):
+    if counts and not was_ours:
         return [f"ADD UNIQUE KEY ({target.layout.key})"]
     return ["DROP PRIMARY KEY"] * bool(primary) + [f"ADD PRIMARY KEY ({target.layout.key})"] * bool(key)
 
@@ -145,7 +147,8 @@ def _redefinition(found: SinkColumn, name: str, origin: str, old: Layout, new: L
     keeps_type = not is_ours and (was == wanted or covers(found.type, wanted))
     was_required, required = (text.endswith("NOT NULL") for text in (old.definitions[origin], new.definitions[name]))
     nullable = found.nullable if was_required == required else not required
-    kind = found.type if keeps_type or (was == wanted and wanted.base != "json") else wanted
+    # MariaDB lists its JSON as LONGTEXT, and would lose the check that makes it JSON.
+    kind = found.type if (keeps_type or was == wanted) and wanted.base != "json" else wanted
     return f"{kind} {'NULL' if nullable else 'NOT NULL'}{found.extras}"
 
 

@@ -28,6 +28,7 @@ class Fence:
         self._session, self._settings = session, session.settings
         self._writer = self._mark("writer")
         self._peer = self._mark(f"generation {self._settings.generation}")
+        self._last_session = 0
 
     def raise_generation(self) -> None:
         pipeline, generation = self._settings.pipeline, self._settings.generation
@@ -60,6 +61,8 @@ class Fence:
     def begin(self) -> None:
         """Starts a transaction that no later start can overtake."""
         self._session.begin()
+        if self._peer not in self._session.marks:
+            self._end_predecessor()
         self._take(self._peer)  # first, or a peer could take this session for an older one
         self._take(self._writer)
         self._refuse_if_overtaken(self._stored(" LOCK IN SHARE MODE"))
@@ -92,16 +95,25 @@ class Fence:
         if victims and mark == self._writer and (self._stored() or 0) > self._settings.generation:
             return  # they may belong to the later start
         for (victim,) in victims:
-            try:
-                self._session.run(f"KILL CONNECTION {victim:d}")
-            except pymysql.Error as error:
-                if error_code(error) != _NO_SESSION:
-                    raise
+            self._kill(victim)
         for (victim,) in victims:  # its mark comes free once it has rolled back
             name = f"{mark}{victim}"
             if not self._session.rows("SELECT GET_LOCK(%s, %s)", [name, LOCK_SECONDS])[0][0]:
                 raise TransientError(f"Session {victim} of the sink is still rolling back", "Wait for it to end.")
             self._session.run("DO RELEASE_LOCK(%s)", [name])
+
+    def _end_predecessor(self) -> None:
+        """A connection that went silent may live on in the server, with its locks."""
+        last, self._last_session = self._last_session, self._session.id
+        if last and self._session.rows("SELECT IS_USED_LOCK(%s)", [f"{self._peer}{last}"])[0][0]:
+            self._kill(last)
+
+    def _kill(self, victim: int) -> None:
+        try:
+            self._session.run(f"KILL CONNECTION {victim:d}")
+        except pymysql.Error as error:
+            if error_code(error) != _NO_SESSION:
+                raise
 
     def _mark(self, role: str) -> str:
         # Named locks are shared by the whole server, and have at most 64 characters.

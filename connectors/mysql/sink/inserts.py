@@ -11,14 +11,14 @@ import pyarrow.compute as pc
 
 from wakeline.connectors.errors import RowError
 from wakeline.connectors.mysql.connection import LAX_MODE, SQL_MODE, quote
-from wakeline.connectors.mysql.sink.literals import unquoted
+from wakeline.connectors.mysql.sink.literals import constant, unquoted
 from wakeline.connectors.mysql.sink.session import ROW_REMEDY, Session
 from wakeline.connectors.mysql.sink.target import Target
 from wakeline.connectors.schema import Table
 
 _STATEMENT_BYTES = 512 * 1024  # the server parses longer ones no faster
 _PACKET_MARGIN = 64
-_COMMA, _NOTHING, _BETWEEN_ROWS, _EMPTY = map(pa.scalar, [",", "", "),(", "''"])
+_COMMA, _NOTHING, _BETWEEN_ROWS, _EMPTY = map(constant, [",", "", "),(", "''"])
 
 
 def insert(session: Session, target: Target, into: str, literals: pa.Table, tail: str = "") -> None:
@@ -47,7 +47,7 @@ def insert(session: Session, target: Target, into: str, literals: pa.Table, tail
 
 def run_exactly(session: Session, table: Table, statement: str | bytes, warnings: int = 0) -> None:
     """Even a strict server only warns when it rounds a decimal or trims spaces."""
-    if session.run(statement).warning_count > warnings:
+    if session.run(statement) > warnings:
         said = "; ".join(dict.fromkeys(message for _, _, message in session.rows("SHOW WARNINGS LIMIT 3")))
         raise RowError(f"{table.id}: the sink would change a value: {said}", ROW_REMEDY)
 
@@ -68,7 +68,8 @@ def _invalid_labels(target: Target, literals: pa.Table) -> np.typing.NDArray[np.
 @contextlib.contextmanager
 def _in_variables(session: Session, table: Table, row: pa.Table) -> Iterator[bytes]:
     """Sends the long values of a row that no packet holds ahead, in pieces, and gives the values that name them."""
-    limit, values, variables = session.server.max_packet, [], []
+    limit, values = session.server.max_packet, []
+    variables: list[str] = []
     piece = (limit - 1024) // 2
     for name, literal in row.to_pylist()[0].items():
         is_text = literal.startswith("'")

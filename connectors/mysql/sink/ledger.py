@@ -25,6 +25,7 @@ TABLES = {
     "PRIMARY KEY (pipeline, source, split)",
     "_wakeline_pipelines": f"{_PIPELINE}, generation BIGINT NOT NULL, PRIMARY KEY (pipeline)",
 }
+_STATEMENT_BYTES = 512 * 1024
 _ONE_TABLE = "WHERE pipeline = %s AND source = %s"
 
 
@@ -96,7 +97,10 @@ class Ledger:
 
     def save(self, progress: dict[str, bytes]) -> None:
         rows = [(self._pipeline, source, data) for source, data in progress.items()]
-        self._session.run_many("REPLACE INTO _wakeline_progress VALUES (%s, %s, %s)", rows)
+        step = 1 + _STATEMENT_BYTES // max((100 + 2 * len(data) for data in progress.values()), default=1)
+        for start in range(0, len(rows), step):
+            some = rows[start : start + step]
+            self._session.run(f"REPLACE INTO _wakeline_progress VALUES {', '.join(['%s'] * len(some))}", some)
 
     def entry(self, source: str, locking: str = "") -> Entry | None:
         query = f"SELECT entry FROM _wakeline_tables {_ONE_TABLE} {locking}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import struct
 from typing import NoReturn
 
 import pyarrow as pa
@@ -27,9 +28,16 @@ _FORMS = {
     Kind.INSTANT: rf"{_DAY} {_CLOCK}(\+00)?",
     **dict.fromkeys([Kind.BYTES, Kind.GEOMETRY, Kind.VECTOR], r"\\x([0-9a-fA-F]{2})*"),
 }
-# Arrow converts a Python string anew on every call, which would cost a small batch most of its time.
-_NOTHING, _QUOTE, _NULL, _TRUE, _ONE, _ZERO = map(pa.scalar, ["", "'", "NULL", "t", "1", "0"])
-_HEX, _BITS, _EXPONENT = map(pa.scalar, ["X'", "b'", "e0"])
+
+
+def constant(text: str) -> pa.Scalar:
+    """Arrow converts a Python string anew on every call, and imports pandas for the first."""
+    data = text.encode()
+    return pa.StringArray.from_buffers(1, pa.py_buffer(struct.pack("=2i", 0, len(data))), pa.py_buffer(data))[0]
+
+
+_NOTHING, _QUOTE, _NULL, _TRUE, _ONE, _ZERO = map(constant, ["", "'", "NULL", "t", "1", "0"])
+_HEX, _BITS, _EXPONENT = map(constant, ["X'", "b'", "e0"])
 
 
 def encode(table: Table, rows: pa.Table) -> pa.Table:

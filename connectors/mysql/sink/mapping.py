@@ -27,6 +27,7 @@ _FAMILIES = {
     **dict.fromkeys(["multipoint", "multilinestring", "multipolygon"], "geometry"),
     "timestamp": "datetime",
 }
+_SYNONYMS = {"integer": "int", "bool": "tinyint", "boolean": "tinyint", "numeric": "decimal", "real": "double"}
 _FIXED_BYTES = {"float": 4, "date": 3, "year": 1, "enum": 2, "uuid": 16, "inet6": 16}
 _CHARACTER_BYTES = {"ascii": 1, "latin1": 1, "latin2": 1, "cp1251": 1, "gbk": 2, "sjis": 2, "ucs2": 2, "utf8mb3": 3}
 _SAME_EVERYWHERE = {Kind.BOOLEAN: "tinyint(1)", Kind.FLOAT: "float", Kind.DOUBLE: "double", Kind.DATE: "date"}
@@ -41,7 +42,8 @@ class SqlType:
 
     @property
     def base(self) -> str:
-        return re.split(r"\W", self.spelling, maxsplit=1)[0].lower()
+        name = re.split(r"\W", self.spelling, maxsplit=1)[0].lower()
+        return _SYNONYMS.get(name, name)
 
     @property
     def family(self) -> str:

@@ -11,6 +11,7 @@ from wakeline.connectors.address import Address
 from wakeline.connectors.mysql.connection import connect, quote
 from wakeline.connectors.mysql.sink.catalog import SinkTable
 from wakeline.connectors.mysql.sink.mapping import SqlType
+from wakeline.connectors.mysql.sink.session import SILENCE_SECONDS
 from wakeline.connectors.mysql.values.text import fetch
 from wakeline.connectors.schema import Column, Kind, Table
 
@@ -26,7 +27,7 @@ def read_rows(address: Address, table: Table, actual: SinkTable, names: Sequence
     kinds = [column.kind if column.kind in _CONVERTED_BY_FETCH else Kind.OTHER for column in columns]
     fetched = [Column(name, kind, "", charset="utf8mb4") for name, kind in zip(names, kinds, strict=True)]
     query = f"SELECT {', '.join(map(_expression, columns, types))} FROM {quote(table.name)}"
-    with contextlib.closing(connect(address)) as connection:
+    with contextlib.closing(connect(address, read_timeout=SILENCE_SECONDS)) as connection:
         connection.query(f"SET net_write_timeout = {_PATIENCE_SECONDS}")
         yield from fetch(connection, query, fetched)
 

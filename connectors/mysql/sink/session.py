@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import re
+import selectors
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pymysql
+from pymysql.constants import COMMAND, CR
 
 from wakeline.connectors.errors import PipelineError, RowError, SetupError, TableError
 from wakeline.connectors.mysql.connection import Connection, connect, error_code, explain
@@ -17,6 +19,8 @@ from wakeline.connectors.sink import SinkSettings
 
 DUPLICATE, NO_TABLE, LOCK_TIMEOUT, NO_TABLE_PRIVILEGE = 1062, 1146, 1205, 1142
 LOCK_SECONDS = 50
+SILENCE_SECONDS = 120  # in the middle of a statement or of its answer
+_SECONDS_BEFORE_ASKING = 10.0
 ROW_REMEDY = "Correct the row at the source, widen the sink's column or rule, or set `pipeline.on_bad_row`."
 
 _BAD_VALUE = {1118, 1264, 1265, 1292, 1300, 1301, 1366, 1367, 1406, 1416, 1441, 1690, 3854, 3988}
@@ -60,20 +64,20 @@ class Session:
         return self._server
 
     @property
+    def id(self) -> int:
+        connection: Any = self._connected()
+        return int(connection.thread_id())
+
+    @property
     def is_connected(self) -> bool:
         return self._connection is not None and self._connection.open
 
-    def run(self, statement: str | bytes, arguments: Sequence[object] | None = None) -> Any:
-        """Returns the cursor, which has the rows, their count and the number of warnings."""
-        cursor: Any = self._connected().cursor()
-        cursor.execute(statement, arguments)
-        return cursor
-
-    def run_many(self, statement: str, rows: Sequence[Sequence[object]]) -> None:
-        self._connected().cursor().executemany(statement, rows)
+    def run(self, statement: str | bytes, arguments: Sequence[object] | None = None) -> int:
+        """Returns the number of warnings."""
+        return int(self._answer(statement, arguments).warning_count)
 
     def rows(self, query: str, arguments: Sequence[object] | None = None) -> list[tuple[Any, ...]]:
-        return list(self.run(query, arguments).fetchall())
+        return list(self._answer(query, arguments).rows or ())
 
     def begin(self) -> None:
         self.revive("BEGIN")
@@ -143,12 +147,36 @@ class Session:
         self.in_transaction = False
         self.marks.clear()
 
+    def _answer(self, statement: str | bytes, arguments: Sequence[object] | None) -> Any:
+        """A statement may take hours, so there is no time limit as long as the server says that it is at work."""
+        connection: Any = self._connected()
+        text = statement if arguments is None else connection.cursor().mogrify(statement, arguments)
+        connection._execute_command(COMMAND.COM_QUERY, text)
+        try:
+            with selectors.PollSelector() as answer:
+                answer.register(connection._sock, selectors.EVENT_READ)
+                while not answer.select(_SECONDS_BEFORE_ASKING):
+                    if not self._is_at_work() and not answer.select(_SECONDS_BEFORE_ASKING / 5):
+                        raise pymysql.OperationalError(CR.CR_SERVER_LOST, "the connection has gone silent")
+        except BaseException:
+            connection._force_close()
+            raise
+        connection.next_result()
+        return connection._result
+
+    def _is_at_work(self) -> bool:
+        busy = "SELECT 1 FROM information_schema.processlist WHERE id = %s AND command <> 'Sleep'"
+        with connect(self.settings.address, read_timeout=_SECONDS_BEFORE_ASKING) as probe:
+            return bool(probe.cursor().execute(busy, [self.id]))
+
     def _connected(self) -> Connection:
         # A lost connection stays lost until `revive`, so that no statement runs outside its transaction.
         if self._connection is None:
             if not self.settings.address.path:
                 raise SetupError("The sink's URL names no database", "End it with /NAME.")
-            self._connection = connect(self.settings.address)
+            self._connection = connect(
+                self.settings.address, read_timeout=SILENCE_SECONDS, write_timeout=SILENCE_SECONDS
+            )
             # No gap locks: splits of one table and the writer's commits pass each other.
             self.run("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
             self.run(

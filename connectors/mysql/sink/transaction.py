@@ -59,7 +59,11 @@ class MySQLTransaction:
 
             # From here on no split of an earlier load gets in, whatever becomes of this transaction.
             before = known or Entry(table.name, secrets.token_hex(8))
-            entry = structs.replace(before, load="", columns=dict.fromkeys(table.names, "") | before.columns)
+            if actual is None or not may_refit:
+                columns = layout.definitions
+            else:  # note the columns that are about to be added, or a crash would leave them looking like the user's
+                columns = {name: "" for name in table.names if name.lower() not in actual.columns} | before.columns
+            entry = structs.replace(before, load="", columns=columns)
             self._ledger.forget_reports(table.id)
             self._put_before_ddl(table, entry)
             if actual is None:

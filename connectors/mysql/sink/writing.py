@@ -18,8 +18,10 @@ from wakeline.connectors.mysql.connection import error_code, quote
 from wakeline.connectors.mysql.sink.inserts import insert, listed, run_exactly
 from wakeline.connectors.mysql.sink.session import DUPLICATE, Session
 from wakeline.connectors.mysql.sink.target import Target
+from wakeline.connectors.schema import Kind
 
 _GIVEN, _LIFTED, _COPIES, _SURPLUS = "_wakeline_given", "_wakeline_lifted", "_wakeline_copies", "_wakeline_surplus"
+_KEYS_PER_LIST = 900  # from 1000 on, MariaDB turns a list into a subquery
 
 
 class TableWriter:
@@ -64,6 +66,12 @@ class TableWriter:
         self._insert(self._name, rows, f"{alias} ON DUPLICATE KEY UPDATE {changes}")
 
     def _delete(self, keys: pa.Table) -> None:
+        name, *others = keys.column_names
+        if not others and self._is_integer(name):  # the usual key, which is compared exactly without a temporary table
+            for start in range(0, len(keys), _KEYS_PER_LIST):
+                values = ",".join(keys[name].slice(start, _KEYS_PER_LIST).to_pylist())
+                self._run(f"DELETE {self._name} FROM {self._by_key} WHERE {quote(name)} IN ({values})")
+            return
         with self._given(keys):
             self._run(f"DELETE {self._name} FROM {self._joined()}")
 
@@ -140,11 +148,7 @@ class TableWriter:
 
     def _sieve(self, rows: pa.Table) -> str:
         """A condition on the most varied integer column: it spares most rows the digest, and can use a user's index."""
-        kinds = self._target.layout.types
-        numeric = [name for name in rows.column_names if kinds[name].family == "integer"]
-        choices = {
-            name: pc.unique(rows[name]) for name in numeric if self._target.column(name).type.family == "integer"
-        }
+        choices = {name: pc.unique(rows[name]) for name in rows.column_names if self._is_integer(name)}
         if not choices:
             return ""
         name = max(choices, key=lambda name: len(choices[name]))
@@ -152,6 +156,9 @@ class TableWriter:
         if len(values) > self._session.server.max_packet // 2:
             return ""
         return f"WHERE {column} IN ({values})" + (f" OR {column} <=> NULL" if "NULL" in values else "")
+
+    def _is_integer(self, name: str) -> bool:
+        return self._table.column(name).kind == Kind.INTEGER and self._target.column(name).type.family == "integer"
 
     def _joined(self, join: str = "STRAIGHT_JOIN") -> str:
         return f"{_GIVEN} {join} {self._by_key} ON {self._target.same_key(self._name, _GIVEN)}"
