@@ -1,0 +1,40 @@
+"""Wakeline copies database tables without locks, then follows their change log.
+
+The names in `__all__` are the public surface. They load on first use, so that the command line starts quickly.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from wakeline._job import Job
+    from wakeline._pipeline import Pipeline
+    from wakeline._spec import RayOptions, SinkOptions, SourceOptions, SparkOptions
+    from wakeline.actors.state.status import Status
+    from wakeline.connectors.errors import SetupError, WakelineError
+
+__all__ = [
+    "Job",
+    "Pipeline",
+    "RayOptions",
+    "SetupError",
+    "SinkOptions",
+    "SourceOptions",
+    "SparkOptions",
+    "Status",
+    "WakelineError",
+]
+
+_HOMES = {
+    "Job": "_job",
+    "Pipeline": "_pipeline",
+    "Status": "actors.state.status",
+    **dict.fromkeys(["RayOptions", "SinkOptions", "SourceOptions", "SparkOptions"], "_spec"),
+    **dict.fromkeys(["SetupError", "WakelineError"], "connectors.errors"),
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'wakeline' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"wakeline.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""`stdout://`: Debezium JSON on the standard output of `wakeline run`."""

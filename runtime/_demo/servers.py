@@ -142,8 +142,7 @@ class Postgres(Server):
         super().__init__(fetch(f"postgresql {version}.*") / "bin", [*usual, *options])
 
     def connect(self, database: str | None = None) -> Any:
-        login = {"host": HOST, "port": self.port, "user": ADMIN, "password": self.password}
-        connection = psycopg2.connect(psycopg2.extensions.make_dsn(dbname=database or "postgres", **login))
+        connection = psycopg2.connect(self.url(database or "postgres"))
         connection.autocommit = True
         return connection
 

@@ -1,0 +1,59 @@
+"""All that an actor or a task must know about its pipeline. It holds passwords, so it is never stored."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field, replace
+
+from wakeline.actors.protocol.policy import Policy
+from wakeline.actors.state.spool import Spool
+from wakeline.actors.state.store import Store, open_store
+from wakeline.connectors.registry import make_sink, make_source
+from wakeline.connectors.sink import Sink, SinkSettings
+from wakeline.connectors.source import Source, SourceSettings
+
+
+@dataclass(frozen=True)
+class SparkSettings:
+    min_rows: int
+    executors: int
+    slots: int  # tasks that one executor runs at a time
+    conf: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    source: SourceSettings
+    sink: SinkSettings
+    policy: Policy
+    state: str
+    spark: SparkSettings | None = None
+    signal_table: str | None = None
+    dead_letters: bool = False
+    home: str | None = None  # the user's, if Ray's processes were given another
+
+    @property
+    def name(self) -> str:
+        return self.source.pipeline
+
+    @property
+    def generation(self) -> int:
+        return self.sink.generation
+
+    def open_store(self) -> Store:
+        return open_store(self.state)
+
+    def open_spool(self) -> Spool:
+        return Spool(self.open_store(), self.generation)
+
+    def open_source(self) -> Source:
+        self._go_home()
+        return make_source(self.source)
+
+    def open_sink(self) -> Sink:
+        self._go_home()
+        return make_sink(replace(self.sink, shelf=self.open_store()))
+
+    def _go_home(self) -> None:
+        if self.home:  # drivers look there for .pgpass and certificates
+            os.environ["HOME"] = self.home

@@ -1,0 +1,255 @@
+"""The coordinator actor: runs one generation after another, and takes the user's commands as calls."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import ray
+
+from wakeline.actors import startup
+from wakeline.actors.blueprint import Blueprint
+from wakeline.actors.board import Board
+from wakeline.actors.crew import Crew
+from wakeline.actors.failpoints import failpoint
+from wakeline.actors.protocol import coordinator
+from wakeline.actors.protocol.coordinator import Answer, Halt, Publish, StoreCheckpoint, Submit, Wait
+from wakeline.actors.protocol.machine import Work
+from wakeline.actors.protocol.markers import Envelope, Node
+from wakeline.actors.protocol.messages import Checkpointed, Notice, Released
+from wakeline.actors.protocol.policy import COORDINATOR
+from wakeline.actors.protocol.progress import Request
+from wakeline.actors.shell import Run, explain
+from wakeline.actors.spark.client import Spark
+from wakeline.actors.state.checkpoints import store_checkpoint
+from wakeline.actors.state.lease import Holder, Lease
+from wakeline.actors.state.status import CheckpointStatus, Retry, Status
+from wakeline.connectors.errors import PipelineError, TransientError, WakelineError
+
+Goal = Literal["running", "paused", "stopped"]
+
+_CHECK_SECONDS = 0.25
+_LONGEST_BACKOFF_SECONDS = 15
+_HALT_SECONDS = 60
+
+
+class Coordinator:
+    """Each command returns once it has taken effect, with an error or None."""
+
+    def __init__(self, blueprint: Blueprint, holder: Holder, last: Status, goal: Goal) -> None:
+        self._blueprint, self._goal = blueprint, goal
+        self._store = blueprint.open_store()
+        self._lease, self._board, self._crew = Lease(self._store, holder), Board(last), Crew()
+        self._run: Run | None = None
+        self._news = threading.Condition()
+        self._failures: queue.SimpleQueue[tuple[int, WakelineError | None]] = queue.SimpleQueue()
+        self._commands, self._answered = itertools.count(), set[int]()
+        self._retry: set[str] = set()
+        self._edition = self._running_edition = self._attempts = 0
+        self._restarts = last.restarts
+        self._reached: Goal | None = None
+        self._fatal: WakelineError | None = None
+        self._handle = ray.get_runtime_context().current_actor
+        threading.Thread(target=self._live, daemon=True).start()
+
+    def status(self) -> tuple[Status, list[str], WakelineError | None]:
+        """With the notices since the last call, and the error that ended the pipeline."""
+        fatal = self._fatal
+        return self._board.status(), self._board.take_notices(), fatal
+
+    def wait(self, timeout: float | None) -> WakelineError | None:
+        """The first round ends with the loads; the second brings what was committed meanwhile."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        return self._ask(Wait, deadline) or self._ask(Wait, deadline)
+
+    def ready(self) -> WakelineError | None:
+        """Waits until the status lists the tables."""
+        return self._ask(lambda command: Submit(command, ()), None) if self._goal == "running" else None
+
+    def snapshot(self, requests: Sequence[Request]) -> WakelineError | None:
+        if self._goal != "running":
+            return PipelineError(f"The pipeline is {self._goal}", "Resume it first.")
+        return self._ask(lambda command: Submit(command, tuple(requests)), None)
+
+    def pause(self) -> WakelineError | None:
+        return self._pursue("paused")
+
+    def resume(self, tables: Sequence[str] = ()) -> WakelineError | None:
+        self._retry.update(tables)
+        self._edition += bool(tables)
+        return self._pursue("running")
+
+    def reload(self, blueprint: Blueprint) -> WakelineError | None:
+        self._blueprint = blueprint
+        self._edition += 1
+        return self._pursue(self._goal)
+
+    def stop(self) -> WakelineError | None:
+        return self._pursue("stopped")
+
+    def deliver(self, generation: int, envelope: Envelope) -> None:
+        if (run := self._run) and run.generation == generation:
+            run.post(envelope)
+
+    def report(self, generation: int, error: WakelineError) -> None:
+        self._failures.put((generation, error))
+
+    def _pursue(self, goal: Goal) -> WakelineError | None:
+        if self._goal == "stopped" != goal:
+            return PipelineError("The pipeline is stopping")
+        self._goal, edition = goal, self._edition
+        self._wake()
+        with self._news:
+            self._news.wait_for(
+                lambda: (
+                    self._fatal
+                    or self._goal != goal
+                    or (self._reached == goal and (goal != "running" or self._running_edition >= edition))
+                )
+            )
+        return self._fatal
+
+    def _ask(self, command: Callable[[int], object], deadline: float | None) -> WakelineError | None:
+        """Asks each generation in turn, until one answers."""
+        number, asked = next(self._commands), None
+        with self._news:
+            while number not in self._answered:
+                if self._fatal or self._reached == "stopped":
+                    return self._fatal or PipelineError("The pipeline was stopped")
+                if deadline is not None and time.monotonic() >= deadline:
+                    return TransientError("Timed out")
+                if self._run and self._run is not asked and self._reached == "running" == self._goal:
+                    asked = self._run
+                    asked.post(command(number))
+                self._news.wait(_CHECK_SECONDS)
+            self._answered.remove(number)
+        return None
+
+    def _announce(self, reached: Goal | None) -> None:
+        if reached:
+            self._board.set(state=reached)
+        with self._news:
+            self._reached = reached
+            self._news.notify_all()
+
+    # The life of the pipeline, on a thread of its own
+
+    def _live(self) -> None:
+        while self._reached != "stopped":
+            try:
+                if self._goal == "running":
+                    self._serve()
+                elif self._reached != self._goal:
+                    self._rest(self._goal)
+                else:
+                    self._failures.get()
+            except Exception as raised:
+                error = explain(raised, self._blueprint)
+                if not isinstance(error, TransientError):
+                    self._board.set(state="failed", error=str(error), retrying=None)
+                    self._fatal = error
+                    self._announce(None)
+                    return
+                self._back_off(error)
+
+    def _back_off(self, error: WakelineError) -> None:
+        self._attempts += 1
+        self._restarts += 1
+        self._board.set(retrying=Retry(self._attempts, str(error)), restarts=self._restarts)
+        delay = min(0.25 * 2 ** min(self._attempts - 2, 10), _LONGEST_BACKOFF_SECONDS) if self._attempts > 1 else 0
+        self._board.publish(Notice(f"{error} Trying again{f' in {delay:g} s' if delay else ''}."))
+        deadline = time.monotonic() + delay
+        while self._goal == "running" and (left := deadline - time.monotonic()) > 0:
+            with contextlib.suppress(queue.Empty):
+                self._failures.get(timeout=left)
+
+    def _serve(self) -> None:
+        """One generation, until it fails or the user wants something else."""
+        edition, retry, policy = self._edition, set(self._retry), self._blueprint.policy
+        self._announce(None)
+        self._crew.hire(policy)
+        blueprint, recovery, checkpoint = startup.begin_generation(self._blueprint, self._lease, retry)
+        self._retry -= retry
+        self._board.reset(policy, recovery)
+        self._board.set(checkpoint=CheckpointStatus(checkpoint, time.time()))
+        patience = 0.0
+        try:
+            peers = self._crew.prepare(blueprint, recovery, self._handle)
+            node = Node(COORDINATOR, policy.peers(COORDINATOR), coordinator.Coordinator(policy, checkpoint))
+            clerk = _Clerk(partial(self._perform, blueprint.generation))
+            self._run = run = Run(blueprint, node, lambda _: clerk, peers)
+            run.start()
+            self._crew.start()
+            self._running_edition = edition
+            self._announce("running")
+            self._watch(run, lambda: self._goal != "running" or self._edition != edition)
+            halt, deadline = next(self._commands), time.monotonic() + _HALT_SECONDS
+            run.post(Halt(halt))
+            self._watch(run, lambda: halt in self._answered or time.monotonic() > deadline)
+            patience = 2
+        finally:
+            if self._run:
+                self._run.end()
+            self._run = None
+            self._crew.end(patience)
+            Spark(blueprint).cancel()
+
+    def _watch(self, run: Run, is_done: Callable[[], bool]) -> None:
+        while not is_done():
+            try:
+                generation, error = self._failures.get(timeout=_CHECK_SECONDS)
+            except queue.Empty:
+                self._crew.check()
+            else:
+                if error and generation == run.generation:
+                    raise error
+
+    def _rest(self, goal: Goal) -> None:
+        with contextlib.suppress(TransientError):  # a sink that is down holds still too
+            if self._reached != "paused" and (recovery := startup.come_to_rest(self._blueprint, self._lease)):
+                self._board.reset(self._blueprint.policy, recovery, keep_errors=True)
+        self._note_health()
+        self._announce(goal)
+
+    def _note_health(self) -> None:
+        self._attempts = 0
+        self._board.set(retrying=None)
+
+    def _perform(self, generation: int, work: Work) -> Checkpointed | None:
+        match work:
+            case Answer(command):
+                self._note_health()
+                with self._news:
+                    self._answered.add(command)
+                    self._news.notify_all()
+                self._wake()
+            case Publish(news):
+                self._board.publish(news)
+                if isinstance(news, Released):  # a whole checkpoint has gone round
+                    self._note_health()
+            case StoreCheckpoint(checkpoint):
+                failpoint("checkpoint.before_store")
+                store_checkpoint(self._store, generation, checkpoint)
+                failpoint("checkpoint.stored")
+                self._lease.confirm()  # a successor may have started from an earlier one
+                self._board.set(checkpoint=CheckpointStatus(checkpoint.id, time.time()))
+                return Checkpointed(checkpoint.id, checkpoint.cursor)
+        return None
+
+    def _wake(self) -> None:
+        self._failures.put((0, None))
+
+
+@dataclass(frozen=True)
+class _Clerk:
+    perform: Callable[[Work], object]
+
+    def close(self) -> None:
+        pass

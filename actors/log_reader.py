@@ -1,0 +1,94 @@
+"""The log reader actor: one connection to the source's change log."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from wakeline.actors.blueprint import Blueprint
+from wakeline.actors.protocol import log_reader
+from wakeline.actors.protocol.log_reader import Mark, Marked, Read, Release, WasRead
+from wakeline.actors.protocol.machine import Machine, Work
+from wakeline.actors.protocol.messages import Batch, Notice, Released
+from wakeline.actors.protocol.progress import Item, LogState, Request, Segment
+from wakeline.actors.protocol.signals import read_signals
+from wakeline.actors.shell import Hands, Role
+from wakeline.actors.state.spool import pack
+from wakeline.connectors.source import Altered, Broken, Captured, Dropped, Followed, LogBatch
+
+_READ_SECONDS = 0.1
+_STALLED_SECONDS = 0.02  # between looks at the credit
+
+
+@dataclass(frozen=True)
+class LogStart:
+    state: LogState
+    known: dict[str, Followed]
+
+
+class LogReader(Role):
+    def machine(self, blueprint: Blueprint, name: str, start: LogStart) -> Machine:
+        return log_reader.LogReader(blueprint.policy, start.state)
+
+    def hands(self, blueprint: Blueprint, start: LogStart, queue: str) -> Hands:
+        return _Follower(blueprint, start)
+
+
+class _Follower:
+    def __init__(self, blueprint: Blueprint, start: LogStart) -> None:
+        self._signal_table, self._tables = blueprint.signal_table, set(start.known)
+        known, cursor, signals = dict(start.known), start.state.cursor, start.state.signal_table
+        if signals and signals.id == self._signal_table:
+            known[signals.id] = Followed(signals, cursor.position)
+        self._source = blueprint.open_source()
+        self._log = self._source.follow(cursor, known)
+        self._kept_alive_at = 0.0
+
+    def perform(self, work: Work) -> WasRead | Marked | Released:
+        match work:
+            case Read():
+                batch = self._log.read(_READ_SECONDS)
+                return self._packed(batch) if batch else WasRead()
+            case Mark(flush):
+                return Marked(flush, self._log.mark())
+            case Release(checkpoint, cursor):
+                self._log.release(cursor)
+                return Released(checkpoint, self._log.retained_bytes())
+        if time.monotonic() - self._kept_alive_at > 0.2:
+            self._kept_alive_at = time.monotonic()
+            self._log.keep_alive()
+        time.sleep(_STALLED_SECONDS)
+        return WasRead()
+
+    def _packed(self, batch: LogBatch) -> WasRead:
+        items: list[tuple[str, Item]] = []
+        signals: list[Request | Notice] = []
+        signal_table = None
+        for table, item in batch.items:
+            if table != self._signal_table:
+                if isinstance(item, Captured | Dropped):
+                    (self._tables.add if isinstance(item, Captured) else self._tables.discard)(table)
+                if not isinstance(item, pa.Table):
+                    items.append((table, item))
+                elif len(item):
+                    items.append((table, _segment(item)))
+            elif isinstance(item, pa.Table):
+                signals += read_signals(item, self._tables)
+            elif isinstance(item, Captured | Altered):
+                signal_table = item.table if isinstance(item, Captured) else item.alteration.new
+            elif isinstance(item, Broken):
+                signals.append(Notice(f"Signals are no longer read: {item.error}"))
+        return WasRead(Batch(items, batch.cursor, batch.time), tuple(signals), signal_table)
+
+    def close(self) -> None:
+        self._log.close()
+        self._source.close()
+
+
+def _segment(changes: pa.Table) -> Segment:
+    part, positions = pack(changes), changes["position"]
+    first, last, highest_xid = positions[0].as_py(), positions[-1].as_py(), pc.max(changes["xid"]).as_py()
+    return Segment(first, last, highest_xid, changes["time"][0].as_py(), len(changes), len(part), (part,))

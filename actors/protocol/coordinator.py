@@ -1,0 +1,115 @@
+"""Starts checkpoints, sees commands through, and keeps the writers' latest word.
+
+A checkpoint is real once `StoreCheckpoint` has succeeded. Only then may the source drop log, and the writers files.
+"""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from msgspec import Struct
+
+from wakeline.actors.protocol.machine import Machine, Start, Work
+from wakeline.actors.protocol.markers import Marker, Part
+from wakeline.actors.protocol.messages import Checkpointed, Flush, Flushed, Notice, Released, WriterStatus
+from wakeline.actors.protocol.policy import COORDINATOR, ENUMERATOR, LOG_READER, Policy
+from wakeline.actors.protocol.progress import Request
+from wakeline.actors.protocol.recovery import Checkpoint
+
+_DRAIN_SECONDS = 20  # after that a halt leaves the rest in the spool
+
+
+class Wait(Struct, frozen=True):
+    """Answered once all that the source has committed by now is in the sink, and nothing is being loaded."""
+
+    id: int
+
+
+class Halt(Struct, frozen=True):
+    """Answered once the writers have drained and a checkpoint is stored."""
+
+    id: int
+
+
+class Submit(Struct, frozen=True):
+    """Answered once a checkpoint holds the requests."""
+
+    id: int
+    requests: tuple[Request, ...]
+
+
+class Answer(Work, frozen=True):
+    queue: ClassVar[str] = "user"
+    id: int
+
+
+class Publish(Work, frozen=True):
+    queue: ClassVar[str] = "user"
+    news: WriterStatus | Notice | Released
+
+
+class StoreCheckpoint(Work, frozen=True):
+    queue: ClassVar[str] = "state"
+    checkpoint: Checkpoint
+
+
+class Coordinator(Machine):
+    def __init__(self, policy: Policy, last_checkpoint: int) -> None:
+        super().__init__()
+        self._policy, self._checkpoint = policy, last_checkpoint
+        self._parts: list[Part] | None = None  # of the checkpoint under way
+        self._due_at = 0.0
+        self._flushing: dict[int, set[str]] = {}
+        self._halts: dict[int, float] = {}  # with the time to stop draining
+        self._awaiting: dict[int, int] = {}  # command, and the checkpoint that answers it
+
+    def _handle(self, event: object) -> None:
+        policy = self._policy
+        match event:
+            case Start():
+                self._due_at = self.now + policy.checkpoint_interval
+            case Wait(command):
+                self._flushing[command] = set(policy.writer_names)
+                self._send(LOG_READER, Flush(command))
+            case Halt(command):
+                self._flushing[command], self._halts[command] = set(policy.writer_names), self.now + _DRAIN_SECONDS
+                for name in LOG_READER, ENUMERATOR:
+                    self._send(name, Flush(command, halt=True))
+            case Submit(command, requests):
+                for request in requests:
+                    self._send(policy.writer_of(request.table), request)
+                self._awaiting[command] = self._checkpoint + 1
+            case Flushed(command, writer) if command in self._flushing:
+                self._flushing[command].discard(writer)
+            case Part() if self._parts is not None:
+                self._parts.append(event)
+                if len(self._parts) == len(policy.peers(COORDINATOR)) + 1:
+                    self._do(StoreCheckpoint(Checkpoint(self._checkpoint, tuple(self._parts))))
+            case Checkpointed():
+                self._parts = None
+                for name in LOG_READER, *policy.writer_names:
+                    self._send(name, event)
+            case Released(checkpoint):
+                self._do(Publish(event))
+                for command in [command for command, needed in self._awaiting.items() if needed <= checkpoint]:
+                    del self._awaiting[command]
+                    self._do(Answer(command))
+            case WriterStatus() | Notice():
+                self._do(Publish(event))
+        self._end_flushes()
+        if self._parts is None and (self.now >= self._due_at or self._checkpoint + 1 in self._awaiting.values()):
+            self._checkpoint, self._parts, self._due_at = (
+                self._checkpoint + 1,
+                [],
+                self.now + policy.checkpoint_interval,
+            )
+            self._send(COORDINATOR, Marker(self._checkpoint))
+
+    def _end_flushes(self) -> None:
+        for command, writers in list(self._flushing.items()):
+            if not writers or self._halts.get(command, float("inf")) <= self.now:
+                del self._flushing[command]
+                if self._halts.pop(command, None):
+                    self._awaiting[command] = self._checkpoint + 1
+                else:
+                    self._do(Answer(command))

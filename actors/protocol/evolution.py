@@ -1,0 +1,60 @@
+"""The columns that a sink table has, given the source's and the `schema_change` and `deletes` settings."""
+
+from __future__ import annotations
+
+from msgspec import structs
+
+from wakeline.actors.protocol.policy import Policy
+from wakeline.connectors.errors import TableError
+from wakeline.connectors.schema import Alteration, Column, Kind, Table
+
+DELETED = Column("_deleted", Kind.BOOLEAN, "")
+
+
+def first_shape(policy: Policy, table: Table) -> Table:
+    if policy.deletes != "apply" and not table.key:
+        cause = f"{table.id} has no key, which sink.deletes: {policy.deletes} needs"
+        raise TableError(cause, "Name one in source.keys, or exclude the table.")
+    if policy.deletes == "soft" and DELETED.name in table.names:
+        raise TableError(f"{table.id} has a column named {DELETED.name}", "Rename it, or set sink.deletes: apply.")
+    columns = table.columns
+    if policy.schema_change == "ignore":  # the source may drop any of them
+        columns = tuple(column if column.name in table.key else _nullable(column) for column in columns)
+    return structs.replace(table, columns=(*columns, *[DELETED] * (policy.deletes == "soft")))
+
+
+def follow(policy: Policy, shape: Table, change: Alteration) -> Alteration | None:
+    """What to do to a sink table of this shape when the source's changes; None to leave it as it is."""
+    if same_columns(change.old, change.new) and all(new == old for new, old in change.origins.items()):
+        return None
+    if policy.schema_change == "exception":
+        cause = f"The schema of {change.new.id} changed, and pipeline.schema_change is exception"
+        raise TableError(cause, "Choose another mode and run again; its changes wait in the spool meanwhile.")
+    if policy.schema_change == "ignore":
+        if change.new.key != shape.key:
+            cause = f"The key of {change.new.id} changed, which pipeline.schema_change: ignore cannot pass over"
+            raise TableError(cause, "Set it to evolve and run again.")
+        return None
+    new = first_shape(policy, change.new)
+    origins = {name: origin for name, origin in change.origins.items() if origin in shape.names}
+    if policy.deletes == "soft":
+        origins[DELETED.name] = DELETED.name
+    if policy.schema_change == "lenient":
+        kept = [_nullable(column) for column in shape.columns if column.name not in {*origins.values(), *new.names}]
+        new = structs.replace(new, columns=(*new.columns, *kept))
+        origins |= {column.name: column.name for column in kept}
+    # A column that the source had and the sink did not has no values for the rows that are there.
+    unfilled = {name for name in change.origins if name not in origins}
+    new = structs.replace(new, columns=tuple(_nullable(c) if c.name in unfilled else c for c in new.columns))
+    return Alteration(shape, new, origins, change.fills)
+
+
+def same_columns(one: Table, other: Table) -> bool:
+    def visible(table: Table) -> list[tuple[object, ...]]:
+        return [(column.name, column.native, column.nullable, column.collation) for column in table.columns]
+
+    return one.key == other.key and visible(one) == visible(other)
+
+
+def _nullable(column: Column) -> Column:
+    return structs.replace(column, nullable=True)

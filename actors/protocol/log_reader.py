@@ -1,0 +1,134 @@
+"""Passes the log on to the writers, as far as they give credit, and releases it behind each checkpoint."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import msgspec
+from msgspec import Struct
+
+from wakeline.actors.protocol.machine import Machine, Start, Work
+from wakeline.actors.protocol.messages import Batch, Checkpointed, Credit, Flush, Notice, Nudge, Released
+from wakeline.actors.protocol.policy import COORDINATOR, Policy
+from wakeline.actors.protocol.progress import Item, LogState, Request, Segment
+from wakeline.connectors.positions import Cursor, Position
+from wakeline.connectors.schema import Table
+
+_QUIET_SECONDS = 0.1  # between two batches that bring a writer nothing but a cursor
+
+
+class _LogWork(Work, frozen=True):
+    queue: ClassVar[str] = "log"
+
+
+class Read(_LogWork, frozen=True):
+    pass
+
+
+class KeepAlive(_LogWork, frozen=True):
+    pass
+
+
+class WasRead(Struct, frozen=True):
+    """The result of `Read` and of `KeepAlive`."""
+
+    batch: Batch | None = None
+    signals: tuple[Request | Notice, ...] = ()
+    signal_table: Table | None = None  # if it has changed
+
+
+class Mark(_LogWork, frozen=True):
+    flush: Flush | None
+
+
+class Marked(Struct, frozen=True):
+    flush: Flush | None
+    position: Position
+
+
+class Release(_LogWork, frozen=True):
+    checkpoint: int
+    cursor: Cursor
+
+
+class LogReader(Machine):
+    def __init__(self, policy: Policy, state: LogState) -> None:
+        super().__init__()
+        self._policy, self._saved = policy, state
+        self._credit = dict.fromkeys(policy.writer_names, policy.credit)
+        self._owed: dict[str, Batch] = {}  # cursors held back for a moment
+        self._told_at = dict.fromkeys(policy.writer_names, 0.0)
+        self._unfinished: set[str] = set()  # writers that hold a piece of a transaction
+        self._marks: list[tuple[Flush, Position]] = []
+        self._spoken = self._halted = self._nudging = False
+
+    def _handle(self, event: object) -> None:
+        match event:
+            case Start():
+                self._do(Read())
+            case WasRead():
+                if not self._halted:
+                    self._pass_on(event)
+                self._do(Read() if min(self._credit.values()) > 0 and not self._halted else KeepAlive())
+            case Credit(writer, size):
+                self._credit[writer] += size
+            case Flush(halt=True):
+                self._halted = True
+                self._forward(event)
+            case Flush():
+                self._do(Mark(event))
+            case Nudge() if not self._nudging:
+                self._nudging = True
+                self._do(Mark(None))
+            case Marked(None):
+                self._nudging = False
+            case Marked(Flush() as flush, position):
+                self._marks.append((flush, position))
+            case Checkpointed(checkpoint, cursor):
+                self._do(Release(checkpoint, cursor))
+            case Released():
+                self._send(COORDINATOR, event)
+        for writer in [writer for writer in self._owed if self.now - self._told_at[writer] >= _QUIET_SECONDS]:
+            self._tell(writer, self._owed[writer])
+
+    def _pass_on(self, read: WasRead) -> None:
+        for signal in read.signals:  # ahead of their cursor, so that no checkpoint has the one without the other
+            self._send(self._policy.writer_of(signal.table) if isinstance(signal, Request) else COORDINATOR, signal)
+        self._saved.signal_table = read.signal_table or self._saved.signal_table
+        if read.batch:
+            self._distribute(read.batch)
+        # Only after a read that followed the mark: what the mark noticed in the catalog may come with it.
+        for flush, position in list(self._marks):
+            if position <= self._saved.cursor.position and (self._spoken or not read.batch):
+                self._marks.remove((flush, position))
+                self._forward(flush)
+
+    def _distribute(self, batch: Batch) -> None:
+        shares: dict[str, list[tuple[str, Item]]] = {writer: [] for writer in self._credit}
+        for table, item in batch.items:
+            shares[self._policy.writer_of(table)].append((table, item))
+        for writer, items in shares.items():
+            if items and not batch.cursor and writer in self._owed:
+                self._tell(writer, self._owed[writer])
+            if items or (batch.cursor and writer in self._unfinished):
+                self._credit[writer] -= sum(item.size for _, item in items if isinstance(item, Segment))
+                self._tell(writer, Batch(items, batch.cursor, batch.time))
+            elif batch.cursor:
+                self._owed[writer] = Batch([], batch.cursor, batch.time)
+        if batch.cursor:
+            self._saved.cursor, self._spoken = batch.cursor, True
+
+    def _tell(self, writer: str, batch: Batch) -> None:
+        self._owed.pop(writer, None)
+        self._told_at[writer] = self.now
+        (self._unfinished.discard if batch.cursor else self._unfinished.add)(writer)
+        self._send(writer, batch)
+
+    def _forward(self, flush: Flush) -> None:
+        for writer in self._credit:
+            if writer in self._owed:
+                self._tell(writer, self._owed[writer])
+            self._send(writer, flush)
+
+    def _state(self) -> bytes:
+        return msgspec.msgpack.encode(self._saved)

@@ -1,0 +1,171 @@
+"""What the actors say to each other."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+from wakeline.actors.protocol.progress import Item, Request
+from wakeline.actors.protocol.splits import Report, Split
+from wakeline.connectors.positions import Cursor, Watermark
+from wakeline.connectors.schema import Table
+from wakeline.connectors.sink import Load, Receipt
+
+Phase = Literal["pending", "loading", "catching_up", "streaming", "failed"]
+
+
+class Job(Struct, frozen=True):
+    """Reading to be done on one table: its `load`, or else a `request`."""
+
+    id: str
+    table: Table
+    shape: Table
+    load: Load | None = None
+    request: Request | None = None
+
+    @property
+    def where(self) -> str | None:
+        return self.request.where if self.request else None
+
+    @property
+    def is_divisible(self) -> bool:
+        by_range = not self.request or (self.request.action == "snapshot" and not self.request.keys)
+        return by_range and bool(self.table.key)
+
+
+class Outcome(Struct, frozen=True):
+    """What became of one split. With no report and no error, the table had changed, and it must be tried again."""
+
+    job: Job
+    split: Split
+    report: Report | None = None
+    receipt: Receipt | None = None  # if it went straight to the sink
+    files: tuple[str, ...] = ()  # else its rows wait in the spool for the log
+    vanished: tuple[str, ...] = ()  # spool files of keys that the source no longer has
+    rows: int = 0
+    on_spark: bool = False
+    error: str | None = None
+
+
+# Writer to enumerator
+
+
+class Plan(Struct, frozen=True):
+    """Do this job in place of the table's last one, leaving out what is `done`."""
+
+    job: Job
+    done: tuple[Split, ...]
+
+
+class Cancel(Struct, frozen=True):
+    table: str
+
+
+class Absorbed(Struct, frozen=True):
+    """A split has left the spool."""
+
+    job: Job
+    split: Split
+
+
+# Between enumerator and snapshot reader
+
+
+class Assign(Struct, frozen=True):
+    splits: tuple[tuple[Job, Split], ...]
+
+
+class Ready(Struct, frozen=True):
+    """The reader asks for splits, and reports on its last ones."""
+
+    reader: str
+    outcomes: tuple[Outcome, ...] = ()
+
+
+# Enumerator to writer
+
+
+class Deliver(Struct, frozen=True):
+    outcome: Outcome
+    floor: Watermark | None = None  # every split of the job that is yet to be absorbed has seen this much
+
+
+class Estimate(Struct, frozen=True):
+    job: Job
+    rows: int
+    splits_left: int
+    waiting_for: tuple[str, ...] = ()  # open transactions of the source
+
+
+# Between log reader and writer
+
+
+class Batch(Struct, frozen=True):
+    items: list[tuple[str, Item]]
+    cursor: Cursor | None  # None while a transaction is unfinished
+    time: int = 0
+
+
+class Credit(Struct, frozen=True):
+    writer: str
+    size: int
+
+
+class Nudge(Struct, frozen=True):
+    """Something waits for the log to reach the present."""
+
+
+class Flush(Struct, frozen=True):
+    """From the coordinator by way of the log reader: commit all up to here, then say so."""
+
+    id: int
+    halt: bool = False  # the log stops where it is and loads are not awaited; else it first reaches the present
+
+
+# To and from the coordinator
+
+
+class TableStatus(Struct, frozen=True):
+    phase: Phase
+    splits_done: int = 0
+    splits_total: int = 0
+    rows_loaded: int = 0
+    rows_expected: int = 0
+    changes_applied: int = 0
+    snapshot: Literal["running", "paused"] | None = None
+    waiting_for: tuple[str, ...] = ()
+    error: str | None = None
+    behind: Cursor | None = None  # what it has applied, if that is less than its writer has
+
+
+class WriterStatus(Struct, frozen=True):
+    writer: str
+    tables: dict[str, TableStatus | None]  # those that have changed; None for one that is gone
+    resolved: Cursor
+    applied: Cursor
+    oldest_time: int  # the commit time that the streaming tables are stuck at, or 0
+    spool_bytes: int
+    rows_on_spark: int
+    rows_in_actors: int
+
+
+class Flushed(Struct, frozen=True):
+    id: int
+    writer: str
+
+
+class Checkpointed(Struct, frozen=True):
+    id: int
+    cursor: Cursor  # where a restart would read from
+
+
+class Released(Struct, frozen=True):
+    checkpoint: int
+    retained_bytes: int | None
+
+
+class Notice(Struct, frozen=True):
+    """A line for the user's log."""
+
+    text: str

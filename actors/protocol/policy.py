@@ -1,0 +1,55 @@
+"""The settings that the machines go by, and who talks to whom."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Literal
+
+from msgspec import Struct
+
+COORDINATOR, ENUMERATOR, LOG_READER = "coordinator", "enumerator", "log_reader"
+MB = 2**20
+
+Existing = Literal["fail", "replace", "merge"]
+Deletes = Literal["apply", "soft", "ignore"]
+SchemaChange = Literal["evolve", "lenient", "try_evolve", "ignore", "exception"]
+
+
+class Policy(Struct, frozen=True):
+    readers: int = 1
+    writers: int = 1
+    exactly_once: bool = True
+    split_rows: int | None = None
+    rows_per_second: int | None = None
+    existing: Existing = "fail"
+    deletes: Deletes = "apply"
+    schema_change: SchemaChange = "evolve"
+    keeps_history: bool = False
+    commit_interval: float = 0
+    checkpoint_interval: float = 5
+    spool_limit: int = 10_000 * MB
+    memory_limit: int = 64 * MB  # of changes that one writer holds outside the spool
+    segment_size: int = 8 * MB
+    commit_size: int = 32 * MB  # one transaction of the source may exceed it
+    credit: int = 16 * MB  # of changes on their way to one writer
+
+    @property
+    def reader_names(self) -> list[str]:
+        return [f"snapshot_reader_{number}" for number in range(self.readers)]
+
+    @property
+    def writer_names(self) -> list[str]:
+        return [f"writer_{number}" for number in range(self.writers)]
+
+    def writer_of(self, table: str) -> str:
+        return f"writer_{zlib.crc32(table.encode()) % self.writers}"
+
+    def peers(self, name: str) -> list[str]:
+        """Each pair has a channel in both directions."""
+        if name == COORDINATOR:
+            return [ENUMERATOR, LOG_READER, *self.reader_names, *self.writer_names]
+        if name == ENUMERATOR:
+            return [COORDINATOR, *self.reader_names, *self.writer_names]
+        if name == LOG_READER:
+            return [COORDINATOR, *self.writer_names]
+        return [COORDINATOR, ENUMERATOR, *([LOG_READER] if name in self.writer_names else [])]

@@ -1,0 +1,98 @@
+"""What is stored about a table: its `Progress` in the sink, with the data, and its `Backlog` in the checkpoint.
+
+These types are a storage format. A field may be added with a default, and none may change its meaning.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from wakeline.actors.protocol.markers import Recorded
+from wakeline.actors.protocol.splits import Split
+from wakeline.connectors.positions import Cursor, Key, Position
+from wakeline.connectors.schema import Table
+from wakeline.connectors.sink import Load
+from wakeline.connectors.source import Altered, Broken, Captured, Dropped, Truncated
+
+FORMAT = 1
+
+
+class Request(Recorded, frozen=True, omit_defaults=True):
+    """A wish about the snapshots of a streaming table. One that arrives twice acts once, by its `id`."""
+
+    id: str
+    table: str
+    action: Literal["snapshot", "sweep", "stop", "pause", "resume"] = "snapshot"
+    where: str | None = None
+    keys: tuple[Key, ...] = ()  # if any: only these rows
+
+
+class Progress(Struct, frozen=True, omit_defaults=True):
+    table: Table  # as the source has it at `position`
+    shape: Table  # as the sink has it
+    position: Position  # the log up to here is in the sink, or will come with the load
+    cursor: Cursor  # of the last changes applied, to find that point again after a failover
+    format: int
+    version: int = 0  # counts commits, so that a sink restored from a backup is noticed
+    consumed: int = 0  # the number of the last entry that was applied
+    load: Load | None = None  # while one is under way
+    dropped: bool = False
+    requests: tuple[Request, ...] = ()  # snapshots and sweeps to do; the first is under way unless `paused`
+    covered: tuple[Split, ...] = ()  # by the first request
+    paused: bool = False
+    seen: tuple[str, ...] = ()  # ids of the latest requests
+    splits_done: int = 0
+    rows_loaded: int = 0
+    changes_applied: int = 0
+
+
+class Segment(Struct, tag=True):
+    """Consecutive changes of one table, in memory, in a spool file, or both."""
+
+    first: Position
+    last: Position
+    highest_xid: int
+    time: int  # of the first commit
+    rows: int
+    size: int
+    parts: tuple[Any, ...] = ()  # opaque to the protocol
+    file: str | None = None
+
+    def extend(self, later: Segment) -> None:
+        self.last, self.highest_xid = later.last, max(self.highest_xid, later.highest_xid)
+        self.rows += later.rows
+        self.size += later.size
+        self.parts += later.parts
+
+
+Item = Segment | Captured | Altered | Truncated | Dropped | Broken
+
+
+class Entry(Struct):
+    """Something from the log that waits for the sink."""
+
+    number: int  # rises with each entry of a table
+    cut: Cursor  # all tables' entries up to one cut make whole transactions
+    item: Item
+
+
+class Backlog(Struct, omit_defaults=True):
+    version: int = 0  # of the progress in the sink at the time
+    next_number: int = 1
+    entries: list[Entry] = []
+    requests: list[Request] = []
+    recapture: bool = False  # the log is to report the table afresh, and it is loaded again
+
+
+class WriterState(Struct):
+    cursor: Cursor  # all up to here is in the sink or in `tables`
+    tables: dict[str, Backlog] = {}
+    rows_on_spark: int = 0
+    rows_in_actors: int = 0
+
+
+class LogState(Struct):
+    cursor: Cursor
+    signal_table: Table | None = None

@@ -1,0 +1,195 @@
+"""Where a new generation starts: the last checkpoint, less what the sink shows as done since."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec import Struct, structs
+
+from wakeline.actors.protocol.lane import Lane
+from wakeline.actors.protocol.markers import Part
+from wakeline.actors.protocol.policy import LOG_READER, Policy
+from wakeline.actors.protocol.progress import FORMAT, Backlog, LogState, Progress, Request, Segment, WriterState
+from wakeline.actors.protocol.splits import Report
+from wakeline.connectors.errors import PipelineError
+from wakeline.connectors.positions import Cursor
+from wakeline.connectors.sink import Stored
+from wakeline.connectors.source import Altered, Broken, Captured, Dropped, Followed
+
+_encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.decode
+RESYNC = "`wakeline resync SPEC --yes` loads the tables again in place."
+
+
+class Checkpoint(Struct, frozen=True):
+    id: int
+    parts: tuple[Part, ...]
+
+    @classmethod
+    def first(cls, cursor: Cursor) -> Checkpoint:
+        return cls(0, (Part(LOG_READER, _encode(LogState(cursor))),))
+
+    @property
+    def log_state(self) -> LogState:
+        return next(_decode(part.state, type=LogState) for part in self.parts if part.node == LOG_READER)
+
+    @property
+    def writer_states(self) -> list[WriterState]:
+        return [_decode(part.state, type=WriterState) for part in self.parts if part.node.startswith("writer")]
+
+    @property
+    def cursor(self) -> Cursor:
+        """Every writer has applied or spooled all that came before."""
+        cursors = [self.log_state.cursor, *(state.cursor for state in self.writer_states)]
+        return min(cursors, key=lambda cursor: cursor.position)
+
+
+@dataclass
+class TableStart:
+    progress: Progress | None
+    backlog: Backlog
+    reports: list[Report]
+    cursor: Cursor  # the backlog has the log up to here
+
+
+@dataclass
+class WriterStart:
+    cursor: Cursor
+    tables: dict[str, TableStart] = field(default_factory=dict)
+    rows_on_spark: int = 0
+    rows_in_actors: int = 0
+
+    def lanes(self, policy: Policy) -> dict[str, Lane]:
+        lanes = {}
+        for name, start in self.tables.items():
+            lanes[name] = Lane(name, policy, start.progress, copy.deepcopy(start.backlog))
+            lanes[name].add_reports(start.reports)
+        return lanes
+
+
+@dataclass
+class Recovery:
+    log: LogState
+    known: dict[str, Followed]
+    writers: dict[str, WriterStart]
+
+    def checkpoint(self, number: int) -> Checkpoint:
+        """The same start, for storing before any actor runs."""
+        parts = [Part(LOG_READER, _encode(self.log))]
+        for name, writer in self.writers.items():
+            parts.append(
+                Part(name, _encode(WriterState(writer.cursor, {}, writer.rows_on_spark, writer.rows_in_actors)))
+            )
+            by_cursor: dict[Cursor, dict[str, Backlog]] = {}
+            for table, start in writer.tables.items():
+                by_cursor.setdefault(start.cursor, {})[table] = start.backlog
+            parts += [Part(name, _encode(WriterState(cursor, tables))) for cursor, tables in by_cursor.items()]
+        return Checkpoint(number, tuple(parts))
+
+    def spool_files(self) -> Iterator[str]:
+        for writer in self.writers.values():
+            for start in writer.tables.values():
+                yield from (e.item.file for e in start.backlog.entries if isinstance(e.item, Segment) and e.item.file)
+
+
+def recover(
+    policy: Policy,
+    checkpoint: Checkpoint,
+    stored: dict[str, Stored],
+    relocate: Callable[[Cursor], Cursor],
+    retry: Collection[str] = (),
+) -> Recovery:
+    """`retry` names failed tables to be captured again, if the log can no longer carry them."""
+    states = checkpoint.writer_states
+    saved = {table: (backlog, state.cursor) for state in states for table, backlog in state.tables.items()}
+    cursor = relocate(checkpoint.cursor)
+    failed_over = cursor.position != checkpoint.cursor.position
+    writers = {name: WriterStart(cursor) for name in policy.writer_names}
+    writers[policy.writer_names[0]].rows_on_spark = sum(state.rows_on_spark for state in states)
+    writers[policy.writer_names[0]].rows_in_actors = sum(state.rows_in_actors for state in states)
+    in_flight = [_decode(message, type=Request) for part in checkpoint.parts for message in part.in_flight]
+    known = {}
+    for table in sorted({*saved, *stored}):
+        start = _table_start(table, *saved.get(table, (Backlog(), checkpoint.cursor)), stored.get(table))
+        seen = start.progress.seen if start.progress else ()
+        requests = [*start.backlog.requests, *(request for request in in_flight if request.table == table)]
+        start.backlog.requests = list({r.id: r for r in requests if r.id not in seen}.values())
+        is_broken = any(isinstance(entry.item, Broken) for entry in start.backlog.entries)
+        if is_broken and (table in retry or not start.progress):
+            _recapture(start)
+        if failed_over:
+            _carry_over(start, relocate)
+        if followed := _followed(start):
+            known[table] = followed
+        writers[policy.writer_of(table)].tables[table] = start
+    return Recovery(LogState(cursor, checkpoint.log_state.signal_table), known, writers)
+
+
+def afresh(number: int, cursor: Cursor, stored: dict[str, Stored]) -> Checkpoint:
+    """Starts at a newly pinned cursor, and has every table that the sink knows loaded again."""
+    progress = {table: progress_of(table, found) for table, found in stored.items()}
+    tables = {t: Backlog(p.version, p.consumed + 1, recapture=not p.dropped) for t, p in progress.items()}
+    return Checkpoint(number, (*Checkpoint.first(cursor).parts, Part("writer", _encode(WriterState(cursor, tables)))))
+
+
+def progress_of(table: str, stored: Stored) -> Progress:
+    try:
+        progress = _decode(stored.progress, type=Progress)
+    except msgspec.DecodeError as error:
+        cause = f"The sink's progress for {table} is damaged ({error})"
+        raise PipelineError(cause, "Start over with `wakeline drop SPEC --yes` and sink.existing: merge.") from None
+    if progress.format > FORMAT:
+        raise PipelineError(f"A later Wakeline wrote the sink's progress for {table}", "Upgrade this one.")
+    return progress
+
+
+def _table_start(table: str, backlog: Backlog, cursor: Cursor, stored: Stored | None) -> TableStart:
+    progress = progress_of(table, stored) if stored else None
+    if (progress.version if progress else 0) < backlog.version:
+        cause = f"The sink is behind the checkpoint for {table}: it was restored from a backup, or is another one"
+        raise PipelineError(cause, f"The log in between is gone. {RESYNC}")
+    if not progress or not stored:
+        return TableStart(None, backlog, [], cursor)
+    if progress.consumed >= backlog.next_number:
+        backlog.next_number, backlog.recapture = progress.consumed + 1, False
+    backlog.entries = [entry for entry in backlog.entries if entry.number > progress.consumed]
+    backlog.version = progress.version
+    reports = [_decode(report, type=Report) for report in stored.reports] if progress.load else []
+    if len(reports) > progress.splits_done:  # a task committed them, and the writer never heard
+        rows = sum(report.split.rows for report in reports)
+        progress = structs.replace(progress, splits_done=len(reports), rows_loaded=max(rows, progress.rows_loaded))
+    return TableStart(progress, backlog, reports, cursor)
+
+
+def _recapture(start: TableStart) -> None:
+    start.backlog.entries, start.backlog.recapture = [], True
+
+
+def _carry_over(start: TableStart, relocate: Callable[[Cursor], Cursor]) -> None:
+    """After a failover. Watermarks of the old server say nothing about the new one's log, so loads start over."""
+    progress = start.progress
+    cursors = [start.cursor, *([progress.cursor] if progress else [])]
+    start.cursor = relocate(max(cursors, key=lambda cursor: cursor.position))
+    if not progress or progress.load or any(isinstance(entry.item, Captured) for entry in start.backlog.entries):
+        _recapture(start)
+
+
+def _followed(start: TableStart) -> Followed | None:
+    """The table as the log left it, after all that waits in its backlog."""
+    progress = start.progress
+    if start.backlog.recapture:
+        return None
+    followed = Followed(progress.table, progress.position) if progress and not progress.dropped else None
+    for entry in start.backlog.entries:
+        match entry.item:
+            case Captured(table, position):
+                followed = Followed(table, position)
+            case Altered(alteration, position):
+                followed = Followed(alteration.new, position)
+            case Broken(_, position):
+                followed = Followed(None, position)
+            case Dropped():
+                followed = None
+    return followed and Followed(followed.table, max(followed.position, start.cursor.position))

@@ -1,0 +1,68 @@
+"""Which lanes go into a writer's next commit, and how far."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+
+from wakeline.actors.protocol.commits import Step
+from wakeline.actors.protocol.lane import Lane, is_data
+from wakeline.actors.protocol.progress import Entry, Segment
+from wakeline.connectors.positions import Position
+
+
+def stream(lanes: Iterable[Lane], budget: int) -> list[Step]:
+    """Takes all streaming tables to one cut, short of any table's barrier: whole transactions, across tables."""
+    waiting = [lane for lane in lanes if lane.is_streaming and lane.entries]
+    barriers = [entry.cut.position for lane in waiting for entry in lane.entries if not is_data(entry)]
+    entries = [entry for lane in waiting for entry in lane.entries]
+    if barriers:
+        barrier = min(barriers)
+        entries = [entry for entry in entries if entry.cut.position < barrier]
+    if not entries:
+        return []
+    target = _furthest_cut(entries, budget)
+    return [lane.changes_step(target) for lane in waiting if lane.entries[0].cut.position <= target]
+
+
+def catch_up(lanes: Iterable[Lane], frontier: Position, budget: int) -> list[Step]:
+    """Replays what loaded tables have held, but never past the streaming ones."""
+    steps: list[Step] = []
+    for lane in lanes:
+        if lane.is_loading and lane.is_loaded and not lane.barrier() and budget > 0:
+            entries = list(takewhile(lambda entry: entry.cut.position <= frontier, lane.entries))
+            if entries:
+                target = _furthest_cut(entries, budget)
+                steps.append(lane.changes_step(target))
+                budget -= sum(_size(entry) for entry in entries if entry.cut.position <= target)
+    return steps
+
+
+def may_join(lane: Lane, frontier: Position, applied: Position) -> bool:
+    """Whether a table has passed its largest watermark, and stands where the streaming tables do.
+
+    Those were last written at `applied`, and are unchanged from there to `frontier`.
+    """
+    if not lane.is_loading or not lane.is_loaded or lane.barrier():
+        return False
+    goal = max(lane.end_of_load, applied)
+    return frontier >= goal and all(segment.first > goal for segment in lane.segments())
+
+
+def _furthest_cut(entries: Sequence[Entry], budget: int) -> Position:
+    sizes: Counter[Position] = Counter()
+    for entry in entries:
+        sizes[entry.cut.position] += _size(entry)
+    target, *later = sorted(sizes)
+    budget -= sizes[target]
+    for cut in later:
+        budget -= sizes[cut]
+        if budget < 0:
+            break
+        target = cut
+    return target
+
+
+def _size(entry: Entry) -> int:
+    return entry.item.size if isinstance(entry.item, Segment) else 0

@@ -1,0 +1,36 @@
+"""Asks for splits, has them scanned, reports, and asks again."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from msgspec import Struct
+
+from wakeline.actors.protocol.machine import Machine, Start, Work
+from wakeline.actors.protocol.messages import Assign, Job, Outcome, Ready
+from wakeline.actors.protocol.policy import ENUMERATOR
+from wakeline.actors.protocol.splits import Split
+
+
+class ScanSplits(Work, frozen=True):
+    queue: ClassVar[str] = "scan"
+    splits: tuple[tuple[Job, Split], ...]
+
+
+class Scanned(Struct, frozen=True):
+    outcomes: tuple[Outcome, ...]
+
+
+class SnapshotReader(Machine):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+
+    def _handle(self, event: object) -> None:
+        match event:
+            case Start():
+                self._send(ENUMERATOR, Ready(self._name))
+            case Assign(splits):
+                self._do(ScanSplits(splits))
+            case Scanned(outcomes):
+                self._send(ENUMERATOR, Ready(self._name, outcomes))

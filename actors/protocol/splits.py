@@ -1,0 +1,75 @@
+"""Key ranges of a table: their order, the gaps between them, and their size."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterable
+
+from msgspec import Struct, structs
+
+from wakeline.actors.protocol.policy import MB, Policy
+from wakeline.connectors.positions import Key, KeyRange, Watermark
+
+_LOAD_SPLIT_SIZE = 96 * MB  # it streams, so this bounds the length of a transaction, not memory
+_SNAPSHOT_SPLIT_SIZE = 8 * MB  # the stream waits while one is committed
+_FEWEST_ROWS = 50_000  # below that a Spark job costs more than its rows
+
+
+class Split(Struct, frozen=True):
+    range: KeyRange
+    # Sorts splits as their keys do, whose order only the source may know. A split that is cut into a gap extends
+    # the order of the one before the gap by its negated generation and a count.
+    order: tuple[int, ...]
+    rows: int = 0  # as expected
+    last_key: Key | None = None  # where a snapshot of a streaming table ends, in place of an open end
+
+    @property
+    def id(self) -> str:
+        return hashlib.blake2b(repr(self.order).encode(), digest_size=10).hexdigest()
+
+    @property
+    def scanned_range(self) -> KeyRange:
+        return KeyRange(self.range.lower, self.range.upper or self.last_key)
+
+
+class Report(Struct, frozen=True):
+    """Stored in the sink with the rows of a split, which are those at `high`."""
+
+    split: Split
+    low: Watermark
+    high: Watermark
+
+
+def gaps(done: Iterable[Split]) -> list[Split]:
+    """The ranges that `done` leaves uncovered, each with the order of the split before it."""
+    found: list[Split] = []
+    lower: Key | None = None
+    order: tuple[int, ...] = ()
+    for split in sorted(done, key=lambda split: split.order):
+        if split.range.lower != lower:
+            found.append(Split(KeyRange(lower, split.range.lower), order))
+        if split.range.upper is None:
+            return found
+        lower, order = split.range.upper, split.order
+    return [*found, Split(KeyRange(lower, None), order)]
+
+
+def joined(splits: Iterable[Split]) -> tuple[Split, ...]:
+    """The same keys in as few splits as possible."""
+    result: list[Split] = []
+    for split in sorted(splits, key=lambda split: split.order):
+        if result and result[-1].range.upper == split.range.lower:
+            split = structs.replace(split, range=KeyRange(result.pop().range.lower, split.range.upper))
+        result.append(split)
+    return tuple(result)
+
+
+def rows_per_split(policy: Policy, rows: int, size: int, first_load: bool) -> int:
+    if policy.split_rows:
+        return policy.split_rows
+    width = max(size / rows if rows else 256, 16)
+    most = max(int((_LOAD_SPLIT_SIZE if first_load else _SNAPSHOT_SPLIT_SIZE) / width), 1)
+    rounds = max(math.ceil(rows / most / policy.readers), 1)
+    even = math.ceil(1.02 * rows / (rounds * policy.readers))  # so that all readers end together
+    return min(max(even, _FEWEST_ROWS), most, policy.rows_per_second or most)

@@ -1,0 +1,512 @@
+"""Owns some of the sink's tables: holds what cannot be applied yet, and decides each commit.
+
+1. Batches from the log gather in the intake, and are cut off into one lane per table.
+2. A captured table begins a load. Its splits arrive from the enumerator; one whose watermarks differ is backfilled
+   once the log has reached the high one.
+3. When the splits leave no gap, the held changes are replayed through the filter, and the table joins the stream.
+4. Streaming tables are committed together, at a cut between transactions.
+
+One commit is under way at a time, and it carries the progress of each table in it. Messages are taken meanwhile, so
+a marker never waits for the sink.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import msgspec
+from msgspec import structs
+
+from wakeline.actors.protocol import commits, scheduling
+from wakeline.actors.protocol.commits import Backfill, Backfilled, Commit, Committed, Discard, Refused, Spilled, Step
+from wakeline.actors.protocol.holdings import Holdings
+from wakeline.actors.protocol.intake import Intake
+from wakeline.actors.protocol.lane import Lane
+from wakeline.actors.protocol.machine import Machine, Start
+from wakeline.actors.protocol.messages import (
+    Absorbed,
+    Batch,
+    Cancel,
+    Checkpointed,
+    Credit,
+    Deliver,
+    Estimate,
+    Flush,
+    Flushed,
+    Job,
+    Notice,
+    Nudge,
+    Outcome,
+    Plan,
+    WriterStatus,
+)
+from wakeline.actors.protocol.policy import COORDINATOR, ENUMERATOR, LOG_READER, Policy
+from wakeline.actors.protocol.progress import Backlog, Entry, Item, Request, Segment, WriterState
+from wakeline.actors.protocol.recovery import WriterStart
+from wakeline.connectors.errors import PipelineError, TableError
+from wakeline.connectors.positions import Position, Watermark
+from wakeline.connectors.source import Broken, Captured, Dropped
+
+_STATUS_SECONDS = 0.2
+_NUDGE_SECONDS = 0.5
+_PATIENCE_SECONDS = 1  # with a commit that would free memory, before spilling
+
+
+class Writer(Machine):
+    def __init__(self, name: str, policy: Policy, generation: int, start: WriterStart) -> None:
+        super().__init__()
+        self._name, self._policy, self._generation = name, policy, generation
+        self._lanes = start.lanes(policy)
+        self._active = dict(self._lanes)  # the lanes that may have something to do
+        self._changed = set(self._lanes)
+        self._intake = Intake(start.cursor, policy.segment_size)
+        self._holdings = Holdings(f"{generation}-{name}", self._do)
+        self._cut = self._frontier = start.cursor  # the lanes have all up to the cut, and streaming ones have applied
+        streaming = [lane.progress for lane in self._lanes.values() if lane.progress and lane.is_streaming]
+        self._applied = max((progress.cursor.position for progress in streaming), default=b"")
+        self._on_spark, self._in_actors = start.rows_on_spark, start.rows_in_actors
+        self._commit: Commit | None = None
+        self._backfills: list[Outcome] = []
+        self._flushes: list[tuple[Flush, Position]] = []
+        self._streamed_last = self._log_has_spoken = False
+        self._owed_credit = self._log_time = self._serial = 0
+        self._commit_began = self._streamed_at = self._splits_at = self._status_at = self._nudged_at = 0.0
+        self._last_status: WriterStatus | None = None
+
+    def _handle(self, event: object) -> None:
+        match event:
+            case Start():
+                self._splits_at = self.now
+                for lane in self._lanes.values():
+                    for segment in lane.segments():
+                        self._holdings.add(segment)
+                    self._direct(lane)
+            case Batch():
+                self._receive(event)
+            case Request():
+                self._on_request(event)
+            case Deliver(outcome, floor):
+                self._on_split(outcome, floor)
+            case Estimate(job) if self._is_current(job):
+                self._touch(job.table.id).estimate = event
+            case Backfilled():
+                self._on_backfilled(event)
+            case Committed():
+                self._on_committed(event)
+            case Refused(table, error):
+                self._on_refused(self._touch(table), error)
+            case Spilled(file):
+                self._holdings.spilled(file)
+            case Checkpointed():
+                self._holdings.checkpoint_ended()
+            case Flush():
+                self._cut_off()
+                self._flushes.append((event, self._cut.position))
+        self._advance()
+
+    def _advance(self) -> None:
+        if not self._commit and (self._is_due(self._streamed_at) or not self._intake.size):
+            self._cut_off()
+        lanes = [lane for lane in self._active.values() if lane.entries or lane.has_chores]
+        self._active = {lane.name: lane for lane in lanes}
+        for lane in lanes:
+            self._notice_breakage(lane)
+        if not any(lane.is_streaming and lane.entries for lane in lanes):
+            self._frontier = self._cut
+        self._start_backfills(lanes)
+        if not self._commit:
+            self._start_commit(lanes)
+        self._make_room(lanes)
+        if self.now - self._nudged_at >= _NUDGE_SECONDS and any(map(self._waits_for_log, lanes)):
+            self._nudged_at = self.now
+            self._send(LOG_READER, Nudge())
+        self._report(lanes)
+
+    def _touch(self, table: str) -> Lane:
+        if table not in self._lanes:
+            self._lanes[table] = Lane(table, self._policy, None, Backlog())
+        self._changed.add(table)
+        return self._active.setdefault(table, self._lanes[table])
+
+    def _new_id(self) -> str:
+        self._serial += 1
+        return f"{self._generation}-{self._serial}"
+
+    # From the log
+
+    def _receive(self, batch: Batch) -> None:
+        if not batch.cursor or not all(isinstance(item, Segment) for _, item in batch.items):
+            self._cut_off()
+        for _, item in batch.items:
+            if isinstance(item, Segment):
+                self._holdings.add(item)
+                self._owed_credit += item.size
+        for segment in self._intake.add(batch):
+            self._holdings.free(segment)
+        self._log_time = batch.time
+        if self._intake.has_events or self._intake.size >= self._policy.segment_size:
+            self._cut_off()
+        if batch.cursor and not self._log_has_spoken:
+            self._log_has_spoken = True
+            for lane in [lane for lane in self._lanes.values() if lane.recapture]:  # the source has it no more
+                self._enqueue(self._touch(lane.name), Dropped(batch.cursor.position))
+
+    def _cut_off(self) -> None:
+        if not self._intake.is_unfinished:
+            self._cut = self._intake.cursor
+            for table, items in self._intake.take().items():
+                for item in items:
+                    self._enqueue(self._touch(table), item)
+
+    def _enqueue(self, lane: Lane, item: Item) -> None:
+        tail = lane.entries[-1] if lane.entries else None
+        if isinstance(item, Captured | Dropped) and lane.error:
+            self._free_entries(lane, lane.next_number)
+            lane.error = None
+        elif tail and isinstance(tail.item, Broken) and not isinstance(item, Captured | Dropped):
+            if isinstance(item, Segment):
+                self._holdings.free(item)
+            return
+        elif tail and isinstance(tail.item, Segment) and isinstance(item, Segment):
+            is_held = lane.error or (lane.is_loading and not lane.is_loaded)
+            if is_held and not tail.item.file and not item.file and tail.item.size < self._policy.segment_size:
+                tail.item.extend(item)
+                tail.cut = self._cut
+                return
+        lane.entries.append(Entry(lane.next_number, self._cut, item))
+        lane.next_number += 1
+        lane.recapture = False
+
+    def _notice_breakage(self, lane: Lane) -> None:
+        if lane.entries and not lane.error and not self._is_committing(lane):
+            event = lane.entries[0 if lane.is_streaming else -1].item
+            if isinstance(event, Broken) and isinstance(lane.entries[-1].item, Broken):
+                self._free_entries(lane, lane.entries[-1].number - 1)
+                self._fail(lane, event.error)
+            elif isinstance(event, Broken):  # and since then captured again
+                self._free_entries(lane, lane.entries[0].number)
+
+    def _on_request(self, request: Request) -> None:
+        lane = self._lanes.get(request.table)
+        if not lane or (lane.progress and lane.progress.dropped):
+            self._send(COORDINATOR, Notice(f"Skipped a snapshot request: {request.table} is not captured"))
+        elif request.id not in {*(lane.progress.seen if lane.progress else ()), *(r.id for r in lane.requests)}:
+            self._touch(lane.name).requests.append(request)
+
+    # Splits
+
+    def _is_current(self, job: Job) -> bool:
+        current = self._lanes[job.table.id].job
+        return current is not None and current.id == job.id
+
+    def _direct(self, lane: Lane, afresh: bool = False) -> None:
+        """Has the enumerator do the reading that the lane needs now."""
+        progress, job = lane.progress, lane.job
+        load = progress.load if progress and lane.is_loading and not lane.is_loaded else None
+        is_asked = progress and lane.is_streaming and not progress.paused
+        request = progress.requests[0] if progress and is_asked and progress.requests else None
+        if job and not afresh and (job.load, job.request) == (load, request):
+            return
+        for outcome in lane.scans + lane.staged:
+            self._let_go(outcome)
+        while lane.window:
+            self._holdings.free(lane.window.pop())
+        lane.job, lane.estimate, lane.scans, lane.staged = None, None, [], []
+        if progress and (load or (request and progress.table.key)):
+            lane.job = Job(self._new_id(), progress.table, progress.shape, load, request)
+            done = tuple(report.split for report in lane.reports) if load else progress.covered
+            self._send(ENUMERATOR, Plan(lane.job, done))
+        elif job:
+            self._send(ENUMERATOR, Cancel(lane.name))
+
+    def _on_split(self, outcome: Outcome, floor: Watermark | None) -> None:
+        if not self._is_current(outcome.job):
+            self._let_go(outcome)
+            return
+        lane = self._touch(outcome.job.table.id)
+        if outcome.error and outcome.job.load:
+            self._fail(lane, outcome.error)
+        else:
+            (lane.staged if outcome.receipt else lane.scans).append(outcome)
+        self._count(outcome.rows, outcome.on_spark)
+        while floor and lane.window and _is_within(lane.window[0], floor):
+            self._holdings.free(lane.window.popleft())
+
+    def _let_go(self, outcome: Outcome) -> None:
+        if any(outcome is running for running in self._backfills) or self._is_refreshing(outcome):
+            return  # it is still being read; the end of that work comes here again
+        if outcome.files or outcome.vanished:
+            self._do(Discard(outcome.files + outcome.vanished))
+        if outcome.report and not outcome.receipt:
+            self._send(ENUMERATOR, Absorbed(outcome.job, outcome.split))
+
+    def _start_backfills(self, lanes: list[Lane]) -> None:
+        for lane in lanes:
+            for outcome in lane.scans if lane.is_loading and not lane.barrier() else ():
+                assert outcome.report
+                low, high = outcome.report.low, outcome.report.high
+                if high.position <= self._intake.cursor.position and not any(outcome is o for o in self._backfills):
+                    self._cut_off()
+                    between = [s for s in lane.segments() if s.first <= high.position and not _is_within(s, low)]
+                    self._backfills.append(outcome)
+                    self._do(Backfill(outcome, tuple(map(structs.replace, between)), self._cut))
+
+    def _on_backfilled(self, result: Backfilled) -> None:
+        outcome = result.outcome
+        self._backfills = [running for running in self._backfills if running is not outcome]
+        self._let_go(outcome)
+        if self._is_current(outcome.job):
+            lane = self._touch(outcome.job.table.id)
+            lane.scans = [scan for scan in lane.scans if scan is not outcome]
+            if result.receipt:
+                lane.staged.append(structs.replace(outcome, receipt=result.receipt, files=()))
+            elif result.error:
+                self._fail(lane, result.error)
+            else:
+                lane.must_reload = True
+
+    def _waits_for_log(self, lane: Lane) -> bool:
+        ends = [scan.report.high.position for scan in lane.scans if scan.report]
+        if lane.is_loading and lane.is_loaded:
+            ends.append(lane.end_of_load)
+        return any(end > self._intake.cursor.position for end in ends)
+
+    # Commits
+
+    def _is_due(self, last_time: float) -> bool:
+        return bool(self._flushes) or self.now - last_time >= self._policy.commit_interval
+
+    def _is_committing(self, lane: Lane) -> bool:
+        return bool(self._commit and any(step.progress.table.id == lane.name for step in self._commit.steps))
+
+    def _is_refreshing(self, outcome: Outcome) -> bool:
+        actions = (action for step in self._commit.steps for action in step.actions) if self._commit else ()
+        return any(isinstance(action, commits.Refresh) and action.outcome is outcome for action in actions)
+
+    def _start_commit(self, lanes: list[Lane]) -> None:
+        """The stream and all other work take turns, so that neither starves the other."""
+        chores: list[Callable[[list[Lane]], list[Step]]] = [
+            self._barriers,
+            self._splits,
+            self._catch_up,
+            self._requests,
+        ]
+        turns = [*chores, self._stream] if self._streamed_last else [self._stream, *chores]
+        for plan in [self._joins, *turns]:
+            if steps := plan(lanes):
+                self._commit, self._commit_began = Commit(tuple(steps)), self.now
+                self._streamed_last = plan == self._stream
+                self._do(self._commit)
+                return
+
+    def _stream(self, lanes: list[Lane]) -> list[Step]:
+        held = self._holdings.in_memory + self._holdings.in_spool
+        holds_others_up = self._frontier is not self._cut and any(
+            lane.is_loaded or lane.scans or (lane.entries and not isinstance(lane.entries[-1].item, Segment))
+            for lane in lanes
+        )
+        if not (self._is_due(self._streamed_at) or holds_others_up or held >= self._policy.commit_size):
+            return []
+        steps = scheduling.stream(lanes, self._policy.commit_size)
+        self._streamed_at = self.now if steps else self._streamed_at
+        return steps
+
+    def _joins(self, lanes: list[Lane]) -> list[Step]:
+        return [lane.end_step() for lane in lanes if scheduling.may_join(lane, self._frontier.position, self._applied)]
+
+    def _catch_up(self, lanes: list[Lane]) -> list[Step]:
+        return scheduling.catch_up(lanes, self._frontier.position, self._policy.commit_size)
+
+    def _barriers(self, lanes: list[Lane]) -> list[Step]:
+        steps: list[Step] = []
+        for lane in [lane for lane in lanes if not lane.error]:
+            try:
+                if entry := lane.barrier():
+                    if step := lane.barrier_step(entry, self._new_id()):
+                        steps.append(step)
+                    else:
+                        self._free_entries(self._touch(lane.name), entry.number)
+                elif lane.must_reload:
+                    steps.append(lane.load_step(self._new_id()))
+            except TableError as error:
+                self._fail(lane, str(error))
+        kinds = [tuple(map(type, step.actions)) for step in steps]
+        return [step for step, kind in zip(steps, kinds, strict=True) if kind == kinds[0]][:_TABLES_PER_DDL]
+
+    def _splits(self, lanes: list[Lane]) -> list[Step]:
+        due = self._is_due(self._splits_at)
+        steps = [
+            lane.splits_step()
+            for lane in lanes
+            if lane.is_loading and lane.staged and (due or (lane.estimate and not lane.estimate.splits_left))
+        ]
+        self._splits_at = self.now if steps else self._splits_at
+        return steps
+
+    def _requests(self, lanes: list[Lane]) -> list[Step]:
+        for lane in lanes:
+            if not lane.progress or lane.error or lane.recapture:
+                continue
+            if lane.requests:
+                return [lane.requests_step()]
+            if lane.is_streaming and lane.has_chores and not lane.progress.table.key:
+                if not lane.progress.requests[0].where:
+                    return [lane.load_step(self._new_id())]
+                return self._abandon(lane, "a table without a key can only be read again whole")
+            for scan in lane.scans if lane.is_streaming else ():
+                if scan.error:
+                    return self._abandon(lane, scan.error)
+                if scan.report and scan.report.high.position <= self._frontier.position:
+                    return [lane.refresh_step(scan)]
+        return []
+
+    def _abandon(self, lane: Lane, reason: str) -> list[Step]:
+        self._send(COORDINATOR, Notice(f"Gave up a snapshot of {lane.name}: {reason}"))
+        return [lane.abandon_step()]
+
+    def _on_committed(self, result: Committed) -> None:
+        assert self._commit
+        steps, self._commit = self._commit.steps, None
+        self._count(result.rows_on_spark, True)
+        self._count(result.rows_in_actors, False)
+        for step in steps:
+            lane = self._touch(step.progress.table.id)
+            lane.progress, lane.refuses_alteration = step.progress, False
+            lane.requests = [r for r in lane.requests if r.id not in step.progress.seen and not step.progress.dropped]
+            self._free_entries(lane, step.progress.consumed)
+            for action in step.actions:
+                self._on_done(lane, action)
+            rows_moved = any(isinstance(action, commits.Truncate) for action in step.actions)
+            self._direct(lane, afresh=rows_moved or bool(lane.job and lane.job.table is not step.progress.table))
+        if self._streamed_last:
+            self._frontier = max((step.progress.cursor for step in steps), key=lambda cursor: cursor.position)
+            self._applied = max(self._applied, self._frontier.position)
+
+    def _on_done(self, lane: Lane, action: commits.Action) -> None:
+        match action:
+            case commits.BeginLoad() | commits.EndLoad():
+                lane.reports, lane.is_loaded, lane.must_reload = [], False, False
+            case commits.AddSplits(receipts=receipts):
+                added = {receipt.split for receipt in receipts}
+                lane.staged = [outcome for outcome in lane.staged if outcome.split.id not in added]
+                lane.add_reports([commits.report_of(receipt) for receipt in receipts])
+            case commits.Refresh(outcome):
+                lane.scans = [scan for scan in lane.scans if scan is not outcome]
+                self._let_go(outcome)
+
+    def _on_refused(self, lane: Lane, error: str) -> None:
+        assert self._commit
+        actions = [action for step in self._commit.steps for action in step.actions]
+        self._commit = None
+        if self._policy.schema_change == "try_evolve" and any(isinstance(a, commits.Alter) for a in actions):
+            lane.refuses_alteration = True
+            self._send(COORDINATOR, Notice(f"Left the sink's {lane.name} as it is: {error}"))
+        else:
+            self._fail(lane, error)
+
+    def _fail(self, lane: Lane, error: str) -> None:
+        self._touch(lane.name).error = error
+        self._direct(lane)
+
+    def _free_entries(self, lane: Lane, up_to: int) -> None:
+        while lane.entries and lane.entries[0].number <= up_to:
+            if isinstance(item := lane.entries.popleft().item, Segment):
+                (lane.window.append if lane.job and lane.job.request else self._holdings.free)(item)
+
+    def _count(self, rows: int, on_spark: bool) -> None:
+        self._on_spark += rows * on_spark
+        self._in_actors += rows * (not on_spark)
+
+    # Bounds
+
+    def _segments(self) -> Iterator[Segment]:
+        for lane in self._active.values():
+            yield from lane.segments()
+            yield from lane.window
+
+    def _make_room(self, lanes: list[Lane]) -> None:
+        holdings, policy = self._holdings, self._policy
+        if holdings.in_memory + holdings.in_spool >= policy.spool_limit // policy.writers:
+            if holdings.is_settled and not self._commit and not self._backfills:
+                self._relieve_spool(lanes)
+        elif holdings.in_memory > policy.memory_limit:
+            is_draining = self._commit and self._streamed_last and self.now - self._commit_began < _PATIENCE_SECONDS
+            if not is_draining and not holdings.is_spilling:
+                self._cut_off()
+                holdings.spill([*self._segments(), *self._intake.segments()])
+        elif self._owed_credit >= policy.credit // 4 > 0:
+            self._send(LOG_READER, Credit(self._name, self._owed_credit))
+            self._owed_credit = 0
+
+    def _relieve_spool(self, lanes: list[Lane]) -> None:
+        """The log has stopped for lack of room. Acts if nothing would make room by itself."""
+        self._cut_off()
+        held = {lane.name: sum(segment.size for segment in [*lane.segments(), *lane.window]) for lane in lanes}
+        suspects = [lane for lane in lanes if lane.error and held[lane.name]]
+        if not suspects:
+            will_drain = any(lane.is_streaming and lane.entries for lane in lanes)
+            will_load = any(lane.job and held[lane.name] for lane in lanes)
+            if will_drain or (will_load and not any(map(self._waits_for_log, lanes))):
+                return
+            suspects = lanes
+        lane = max(suspects, key=lambda lane: held[lane.name]) if suspects else None
+        if self._intake.is_unfinished and not (lane and held[lane.name]):
+            cause = "One transaction of the source is larger than pipeline.spool_limit"
+            raise PipelineError(cause, "Raise the limit and run again; nothing is lost.")
+        if lane and held[lane.name]:
+            error = (
+                f"{lane.error or ''} The changes held for {lane.name} reached pipeline.spool_limit and were given up."
+            )
+            error = f"{error.strip()} `wakeline resume SPEC --table {lane.name}` loads the table again."
+            self._fail(lane, error)
+            self._free_entries(lane, lane.next_number)
+            self._enqueue(lane, Broken(error, self._cut.position))
+
+    # Reports
+
+    def _report(self, lanes: list[Lane]) -> None:
+        done = [flush for flush in self._flushes if all(_is_flushed(lane, *flush) for lane in lanes)]
+        if done or self.now - self._status_at >= _STATUS_SECONDS:
+            self._status_at = self.now
+            waiting = [next(lane.segments(), None) for lane in lanes if lane.is_streaming]
+            times = [segment.time for segment in [*waiting, *self._intake.segments()] if segment]
+            status = WriterStatus(
+                self._name,
+                {table: self._lanes[table].status() for table in sorted(self._changed)},
+                self._intake.cursor,
+                self._frontier,
+                min(times, default=self._log_time),
+                self._holdings.in_spool,
+                self._on_spark,
+                self._in_actors,
+            )
+            self._changed = set()
+            if status != self._last_status:
+                self._send(COORDINATOR, status)
+            self._last_status = structs.replace(status, tables={})
+        for flush in done:
+            self._flushes.remove(flush)
+            self._send(COORDINATOR, Flushed(flush[0].id, self._name))
+
+    def _state(self) -> bytes:
+        self._cut_off()
+        self._holdings.spill(segment for lane in self._active.values() for segment in lane.segments())
+        self._holdings.checkpoint_began()
+        tables = {name: lane.backlog() for name, lane in self._lanes.items()}
+        return msgspec.msgpack.encode(WriterState(self._cut, tables, self._on_spark, self._in_actors))
+
+
+_TABLES_PER_DDL = 50  # PostgreSQL holds a lock for each until the commit
+
+
+def _is_flushed(lane: Lane, flush: Flush, cut: Position) -> bool:
+    is_behind = bool(lane.entries) and lane.entries[0].cut.position <= cut
+    if flush.halt:
+        return not (lane.is_streaming and is_behind) and not lane.staged
+    return bool(lane.error) or not (is_behind or lane.has_chores)
+
+
+def _is_within(segment: Segment, watermark: Watermark) -> bool:
+    """Whether the watermark certainly contains every transaction of the segment."""
+    lowest_hidden = min(watermark.running, default=watermark.horizon)
+    return segment.last <= watermark.position and (lowest_hidden is None or segment.highest_xid < lowest_hidden)

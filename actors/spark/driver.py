@@ -1,0 +1,122 @@
+"""The actor that owns the Spark session. There is one per Ray namespace, and all pipelines there share it.
+
+It never mends itself: when Spark is unwell, or has long had no work, it exits with its JVMs, and the next job starts
+another.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import pickle
+import secrets
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from wakeline.actors.blueprint import SparkSettings
+from wakeline.connectors.errors import SetupError, TransientError, WakelineError
+
+_FIRST_EXECUTOR_SECONDS = 180
+_LOST_EXECUTORS_SECONDS = 15
+_IDLE_SECONDS = 300
+_log = logging.getLogger(__name__)
+
+
+class SparkDriver:
+    def __init__(self, settings: SparkSettings) -> None:
+        self._context: Any = None
+        self._failure: WakelineError | None = None
+        self._started = threading.Event()
+        self._has_executors = False
+        self._jobs: set[object] = set()
+        self._used_at = time.monotonic()
+        threading.Thread(target=self._live, args=(settings,), daemon=True).start()
+
+    def is_up(self) -> bool:
+        return self._has_executors
+
+    def run(self, group: str, task: bytes) -> bytes:
+        """Takes a pickled function, and returns its pickled result or WakelineError."""
+        self._jobs.add(job := object())
+        try:
+            self._started.wait()
+            if self._failure:
+                return pickle.dumps(self._failure)
+            self._context.setJobGroup(group, "Wakeline", interruptOnCancel=True)
+            return bytes(self._context.parallelize([task], 1).map(_call).collect()[0])
+        except Exception as error:
+            _log.exception("A Spark job failed")
+            self._exit_unless_well()
+            lines = [line.strip() for line in str(error).splitlines() if "Error" in line or "Exception" in line]
+            return pickle.dumps(TransientError(f"A Spark job failed: {lines[-1][:300] if lines else type(error)}"))
+        finally:
+            self._used_at = time.monotonic()
+            self._jobs.discard(job)
+
+    def cancel(self, group: str) -> None:
+        if self._context:
+            self._context.cancelJobGroup(group)
+
+    def _live(self, settings: SparkSettings) -> None:
+        try:
+            self._context = _start(settings)
+        except Exception as error:
+            _log.exception("Spark did not start")
+            kind = SetupError if settings.conf else TransientError
+            remedy = "Check Java and pipeline.spark.conf, or set pipeline.spark.enabled: false."
+            self._failure = kind(f"Spark did not start: {str(error).strip().splitlines()[-1][:300]}", remedy)
+        self._started.set()
+        deadline = time.monotonic() + (5 if self._failure else _FIRST_EXECUTOR_SECONDS)
+        while time.monotonic() < deadline and (self._jobs or time.monotonic() - self._used_at < _IDLE_SECONDS):
+            time.sleep(1)
+            self._has_executors = not self._failure and self._exit_unless_well() > 0
+            if self._has_executors:
+                deadline = time.monotonic() + _LOST_EXECUTORS_SECONDS
+        os._exit(0)
+
+    def _exit_unless_well(self) -> int:
+        """Returns the number of executors."""
+        try:
+            context = self._context._jsc.sc()
+            if not context.isStopped():
+                return int(context.getExecutorMemoryStatus().size()) - 1  # the driver is listed too
+        except Exception:
+            _log.exception("Spark's JVM does not answer")
+        os._exit(1)
+
+
+def _start(settings: SparkSettings) -> Any:
+    import raydp
+
+    os.environ["PYSPARK_PYTHON"] = sys.executable
+    # The JVMs only schedule: rows stay in the Python workers. So a small heap and the quick compiler will do.
+    frugal = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+    conf = {
+        "spark.ui.enabled": "false",
+        "spark.ui.showConsoleProgress": "false",
+        "spark.ui.retainedJobs": "20",
+        "spark.ui.retainedStages": "20",
+        "spark.driver.extraJavaOptions": frugal,
+        "spark.executor.extraJavaOptions": frugal,
+        "spark.ray.raydp_app_master.extraJavaOptions": frugal,
+        "spark.ray.actor.resource.cpu": "1",
+        "spark.scheduler.mode": "FAIR",
+        **settings.conf,
+    }
+    memory = conf.get("spark.executor.memory", "512M")
+    name = f"wakeline-{secrets.token_hex(4)}"
+    session = raydp.init_spark(
+        name, settings.executors, settings.slots, memory, fault_tolerant_mode=False, configs=conf
+    )
+    return session.sparkContext
+
+
+def _call(task: bytes) -> bytes:
+    function: Callable[[], object] = pickle.loads(task)
+    try:
+        return pickle.dumps(function())
+    except WakelineError as error:
+        return pickle.dumps(error)

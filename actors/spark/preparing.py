@@ -1,0 +1,86 @@
+"""The task that makes changes ready for the sink. It only prepares: the writer commits."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+import pyarrow as pa
+from msgspec import Struct
+
+from wakeline.actors.blueprint import Blueprint
+from wakeline.actors.protocol import reconcile
+from wakeline.actors.protocol.messages import Outcome
+from wakeline.actors.protocol.progress import Segment
+from wakeline.actors.protocol.shaping import shape_changes, shape_rows
+from wakeline.actors.protocol.splits import Report
+from wakeline.actors.spark.screening import Screen
+from wakeline.actors.state.spool import unpack
+from wakeline.connectors.changes import Op, as_changes, change_schema, image
+from wakeline.connectors.positions import Position
+from wakeline.connectors.schema import Table
+from wakeline.connectors.spelling import respell
+
+
+class Portion(Struct):
+    """As much of one table's commit as is in memory at a time."""
+
+    table: Table
+    shape: Table
+    position: Position
+    segments: tuple[Segment, ...]
+    reports: tuple[Report, ...] = ()  # to filter by
+    refresh: Outcome | None = None  # a split to write instead; the segments then tell which keys the log has touched
+    rejected: pa.Table | None = None  # keys that were set aside
+
+
+def prepare_through_spool(blueprint: Blueprint, portion: Portion) -> str:
+    with contextlib.closing(Preparer(blueprint)) as preparer:
+        return blueprint.open_spool().stash(preparer.prepare(portion))
+
+
+class Preparer:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint, self._spool = blueprint, blueprint.open_spool()
+        self._source, self._sink = blueprint.open_source(), blueprint.open_sink()
+
+    def prepare(self, portion: Portion) -> list[bytes]:
+        changes = self._changes(portion)
+        if portion.rejected is not None:
+            keys = image(changes).select(portion.rejected.column_names)
+            changes = changes.filter(reconcile.find(keys, portion.rejected) < 0)
+        return self._sink.prepare(portion.shape, changes) if len(changes) else []
+
+    def screen(self, portion: Portion) -> None:
+        """Sets aside the rows that the sink will not take."""
+        with contextlib.closing(Screen(self._blueprint, portion.shape)) as screen:
+            portion.rejected = screen.rejected_keys(self._changes(portion))
+
+    def _changes(self, portion: Portion) -> pa.Table:
+        if portion.refresh:
+            changes = self._refreshed(portion, portion.refresh)
+        else:
+            changes = unpack(part for segment in portion.segments for part in self._spool.parts(segment))
+            if portion.reports:
+                changes = reconcile.unseen(portion.table, changes, portion.reports, self._source.locate)
+        return shape_changes(portion.shape, changes, self._blueprint.policy.deletes)
+
+    def _refreshed(self, portion: Portion, outcome: Outcome) -> pa.Table:
+        table, now = portion.table, time.time_ns() // 1000
+        assert outcome.report
+        nothing = change_schema(table).empty_table()
+        window = (unpack(self._spool.parts(segment)) for segment in portion.segments)
+        low = outcome.report.low
+        touching = pa.concat_tables([nothing, *(some.filter(~reconcile.contained(some, low)) for some in window)])
+        touched = respell(table, image(touching).select(list(table.key)))
+        found = [nothing]
+        for keys in self._spool.tables(outcome.vanished):
+            gone = keys.filter(reconcile.find(respell(table, keys), touched) < 0)
+            found.append(as_changes(table, shape_rows(table, gone), Op.DELETE, portion.position, now))
+        for rows in reconcile.backfill(table, self._spool.tables(outcome.files), touching, whole=False):
+            found.append(as_changes(table, rows, Op.READ, portion.position, now))
+        return pa.concat_tables(found)
+
+    def close(self) -> None:
+        self._source.close()
+        self._sink.close()

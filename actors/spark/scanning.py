@@ -1,0 +1,134 @@
+"""The tasks of a snapshot: scan a split, backfill it, sweep for vanished keys. None of them waits for the log."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import msgspec
+import pyarrow as pa
+
+from wakeline.actors.blueprint import Blueprint
+from wakeline.actors.failpoints import failpoint
+from wakeline.actors.protocol import reconcile
+from wakeline.actors.protocol.commits import Backfill, Backfilled
+from wakeline.actors.protocol.messages import Job, Outcome
+from wakeline.actors.protocol.shaping import shape_rows
+from wakeline.actors.protocol.splits import Report, Split
+from wakeline.actors.spark.screening import Screen
+from wakeline.actors.state.spool import pack, unpack
+from wakeline.connectors.changes import change_schema
+from wakeline.connectors.errors import RowError, SchemaMovedError, TableError
+from wakeline.connectors.positions import Cursor, Watermark
+from wakeline.connectors.sink import Receipt
+from wakeline.connectors.spelling import respell
+
+T = TypeVar("T")
+
+_KEYS_PER_LOOKUP = 20_000
+
+
+def scan_splits(blueprint: Blueprint, splits: Iterable[tuple[Job, Split]]) -> tuple[Outcome, ...]:
+    with contextlib.closing(_Task(blueprint)) as task:
+        return tuple(task.read(job, split) for job, split in splits)
+
+
+def backfill_split(blueprint: Blueprint, work: Backfill) -> Backfilled:
+    with contextlib.closing(_Task(blueprint)) as task:
+        try:
+            return Backfilled(work.outcome, task.backfill(work))
+        except SchemaMovedError:
+            return Backfilled(work.outcome)
+        except TableError as error:
+            return Backfilled(work.outcome, error=str(error))
+
+
+class _Task:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint, self._spool = blueprint, blueprint.open_spool()
+        self._source, self._sink = blueprint.open_source(), blueprint.open_sink()
+
+    def read(self, job: Job, split: Split) -> Outcome:
+        try:
+            if job.request and job.request.action == "sweep":
+                return self._look_up(job, split, self._sink.read(job.shape, job.table.key), keep_rows=False)
+            if job.request and job.request.keys:
+                keys = pa.table(list(zip(*job.request.keys, strict=True)), names=list(job.table.key))
+                return self._look_up(job, split, [keys], keep_rows=True)
+            return self._carefully(lambda careful: self._scan(job, split, careful))
+        except SchemaMovedError:
+            return Outcome(job, split)
+        except TableError as error:
+            return Outcome(job, split, error=str(error))
+
+    def _scan(self, job: Job, split: Split, careful: bool) -> Outcome:
+        with self._source.scan(job.table, split.scanned_range, job.where) as scan:
+            report = Report(split, scan.low, scan.high)
+            failpoint("split.scanned")
+            needs_log = scan.low != scan.high and (self._blueprint.policy.exactly_once or not job.table.key)
+            if job.load and not needs_log:
+                receipt = self._stage(job, report, scan.rows, Cursor(scan.high.position, ""), careful)
+                return Outcome(job, split, report, receipt, rows=receipt.rows)
+            stashed = [(self._spool.stash([pack(rows)]), len(rows)) for rows in scan.rows if len(rows)]
+        files = tuple(file for file, _ in stashed)
+        return Outcome(job, split, report, files=files, rows=sum(rows for _, rows in stashed))
+
+    def _look_up(self, job: Job, split: Split, batches: Iterable[pa.Table], keep_rows: bool) -> Outcome:
+        """Finds which of these keys the source no longer has."""
+        table, files, vanished = job.table, [], []
+        low = high = Watermark(b"")
+        for batch in batches:
+            for offset in range(0, len(batch), _KEYS_PER_LOOKUP):
+                keys = batch.slice(offset, _KEYS_PER_LOOKUP)
+                with self._source.lookup(table, keys) as scan:
+                    low, high = low if low.position else scan.low, scan.high
+                    for rows in scan.rows:
+                        found = respell(table, rows.select(list(table.key)))
+                        keys = keys.filter(reconcile.find(respell(table, keys), found) < 0)
+                        files += [self._spool.stash([pack(rows)])] if keep_rows else []
+                vanished += [self._spool.stash([pack(keys)])] if len(keys) else []
+        return Outcome(job, split, Report(split, low, high), files=tuple(files), vanished=tuple(vanished))
+
+    def backfill(self, work: Backfill) -> Receipt | None:
+        outcome, table = work.outcome, work.outcome.job.table
+        assert outcome.report
+        report = outcome.report
+        logged = (unpack(self._spool.parts(segment)) for segment in work.segments)
+        between = [reconcile.between(table, changes, report, self._source.locate) for changes in logged]
+        changes = pa.concat_tables([change_schema(table).empty_table(), *between])
+        if len(changes) and not table.key:
+            return None  # without a key, nothing tells whether the scan saw them
+
+        def stage(careful: bool) -> Receipt:
+            rows = reconcile.backfill(table, self._spool.tables(outcome.files), changes)
+            return self._stage(outcome.job, report, rows, Cursor(report.high.position, ""), careful)
+
+        return self._carefully(stage)
+
+    def _stage(self, job: Job, report: Report, rows: Iterable[pa.Table], cursor: Cursor, careful: bool) -> Receipt:
+        assert job.load
+        shaped: Iterator[pa.Table] = (shape_rows(job.shape, batch) for batch in rows if len(batch))
+        if careful:  # all trial writes come first, or they would wait for the locks of the real one
+            with contextlib.closing(Screen(self._blueprint, job.shape)) as screen:
+                files = [self._spool.stash([pack(screen.accepted(batch))]) for batch in shaped]
+            shaped = self._spool.tables(files)
+        try:
+            receipt = self._sink.stage(job.load, report.split.id, shaped, msgspec.msgpack.encode(report), cursor)
+        finally:
+            self._spool.discard(files if careful else ())
+        failpoint("split.staged")
+        return receipt
+
+    def _carefully(self, attempt: Callable[[bool], T]) -> T:
+        """Looks for the rows to set aside only once the sink has refused some."""
+        try:
+            return attempt(False)
+        except RowError:
+            if not self._blueprint.dead_letters:
+                raise
+            return attempt(True)
+
+    def close(self) -> None:
+        self._source.close()
+        self._sink.close()

@@ -1,0 +1,65 @@
+"""Arrow tables that wait in the state store. A file is a msgpack list of IPC streams, after a CRC-32 of that list."""
+
+from __future__ import annotations
+
+import secrets
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import msgspec
+import pyarrow as pa
+
+from wakeline.actors.protocol.progress import Segment
+from wakeline.actors.protocol.recovery import RESYNC
+from wakeline.actors.state.store import Store
+from wakeline.connectors.errors import PipelineError
+
+FOLDER = "spool"
+
+
+def pack(table: pa.Table) -> bytes:
+    out = pa.BufferOutputStream()
+    with pa.ipc.new_stream(out, table.schema) as writer:
+        writer.write_table(table)
+    return bytes(out.getvalue().to_pybytes())
+
+
+def unpack(parts: Iterable[bytes]) -> pa.Table:
+    return pa.concat_tables([pa.ipc.open_stream(part).read_all() for part in parts])
+
+
+class Spool:
+    def __init__(self, store: Store, generation: int) -> None:
+        self._store, self._generation = store, generation
+
+    def write(self, file: str, parts: Sequence[bytes], durable: bool = True) -> None:
+        body = msgspec.msgpack.encode(parts)
+        self._store.put(f"{FOLDER}/{file}", zlib.crc32(body).to_bytes(4) + body, durable)
+
+    def stash(self, parts: Sequence[bytes]) -> str:
+        """For what a restart would produce again. Returns the file."""
+        file = f"{self._generation}-{secrets.token_hex(8)}"
+        self.write(file, parts, durable=False)
+        return file
+
+    def read(self, file: str) -> list[bytes]:
+        data = memoryview(self._store.get(f"{FOLDER}/{file}") or b"")
+        if len(data) <= 4 or zlib.crc32(data[4:]).to_bytes(4) != data[:4]:
+            fault = "damaged" if data else "missing"
+            raise PipelineError(f"The file {FOLDER}/{file} in pipeline.state is {fault}", RESYNC)
+        return msgspec.msgpack.decode(data[4:], type=list[bytes])
+
+    def tables(self, files: Iterable[str]) -> Iterator[pa.Table]:
+        return (unpack(self.read(file)) for file in files)
+
+    def parts(self, segment: Segment) -> Sequence[bytes]:
+        return segment.parts or self.read(segment.file or "")
+
+    def discard(self, files: Iterable[str]) -> None:
+        for file in files:
+            self._store.delete(f"{FOLDER}/{file}")
+
+    def keep_only(self, files: Iterable[str]) -> None:
+        """Clears away what earlier generations left."""
+        found = {name.removeprefix(f"{FOLDER}/") for name in self._store.list(FOLDER)}
+        self.discard(file for file in found.difference(files) if int(file.split("-")[0]) < self._generation)

@@ -1,0 +1,89 @@
+"""A pipeline's status, as `wakeline status` shows it and `status.json` stores it."""
+
+from __future__ import annotations
+
+import time
+from typing import Literal
+
+import msgspec
+from msgspec import Struct, structs
+
+from wakeline.actors.state.lease import live_holder
+from wakeline.actors.state.store import Store
+
+FILE = "status.json"
+State = Literal["new", "starting", "running", "paused", "stopped", "failed"]
+LIVE = ("starting", "running", "paused")
+
+
+class TableStatus(Struct, frozen=True):
+    phase: Literal["pending", "loading", "catching_up", "streaming", "failed"]
+    splits_done: int = 0
+    splits_total: int = 0  # an estimate until the table is loaded
+    rows_loaded: int = 0
+    rows_expected: int = 0
+    changes_applied: int = 0
+    snapshot: Literal["running", "paused"] | None = None
+    waiting_for: tuple[str, ...] = ()  # open transactions of the source that hold up its scan
+    error: str | None = None
+    writer: str = ""
+    resolved: str | None = None
+    applied: str | None = None
+
+
+class WriterPositions(Struct, frozen=True):
+    resolved: str
+    applied: str
+
+
+class CheckpointStatus(Struct, frozen=True):
+    id: int
+    time: float
+    age_seconds: float = 0
+
+
+class Retry(Struct, frozen=True):
+    attempt: int
+    error: str
+
+
+class Status(Struct, frozen=True):
+    name: str
+    state: State = "new"
+    lag_seconds: float | None = None
+    error: str | None = None
+    retrying: Retry | None = None
+    restarts: int = 0
+    resolved: str | None = None  # all up to here has arrived
+    applied: str | None = None  # all up to here is in the sink
+    checkpoint: CheckpointStatus | None = None
+    rows_on_spark: int = 0
+    rows_in_actors: int = 0
+    log_retained_bytes: int | None = None
+    spool_bytes: int = 0
+    tables: dict[str, TableStatus] = {}
+    writers: dict[str, WriterPositions] = {}
+
+    @property
+    def failures(self) -> list[str]:
+        failed = [f"{name}: {table.error}" for name, table in self.tables.items() if table.error]
+        return [self.error, *failed] if self.error else failed
+
+
+def write_status(store: Store, status: Status) -> None:
+    store.put(FILE, msgspec.json.encode(status), durable=False)
+
+
+def read_status(store: Store, name: str) -> Status:
+    is_held = live_holder(store) is not None  # first: a run writes its last status before it lets go
+    try:
+        status = msgspec.json.decode(store.get(FILE) or b"", type=Status)
+    except msgspec.DecodeError:
+        status = Status(name)
+    if status.state in LIVE and not is_held and not live_holder(store):
+        error = "The run was killed, or lost its state store. `wakeline run` goes on from the last checkpoint."
+        status = structs.replace(status, state="failed", error=error, lag_seconds=None, retrying=None)
+    if status.checkpoint:
+        age = round(max(time.time() - status.checkpoint.time, 0), 1)
+        status = structs.replace(status, checkpoint=structs.replace(status.checkpoint, age_seconds=age))
+    return status

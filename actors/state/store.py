@@ -1,0 +1,159 @@
+"""Named blobs in a folder or under an S3 prefix. A blob appears whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Protocol
+
+from wakeline.connectors.errors import TransientError
+
+
+class Store(Protocol):
+    poll_seconds: float  # how often to look for news
+
+    def get(self, name: str) -> bytes | None: ...
+
+    def put(self, name: str, data: bytes, durable: bool = True) -> None: ...
+
+    def create(self, name: str, data: bytes) -> bool:
+        """False if the name is taken."""
+
+    def list(self, folder: str) -> Sequence[str]:
+        """The names directly in a folder, with the folder, sorted."""
+
+    def delete(self, name: str) -> None: ...
+
+    def clear(self, folder: str) -> None: ...
+
+
+def open_store(location: str) -> Store:
+    return _Bucket(location) if location.startswith("s3://") else _Folder(Path(location))
+
+
+class _Folder:
+    poll_seconds = 0.05
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def get(self, name: str) -> bytes | None:
+        with self._explained(), contextlib.suppress(FileNotFoundError):
+            return (self._root / name).read_bytes()
+        return None
+
+    def put(self, name: str, data: bytes, durable: bool = True) -> None:
+        with self._draft(name, data, durable) as draft:
+            draft.replace(self._root / name)
+
+    def create(self, name: str, data: bytes) -> bool:
+        with self._draft(name, data, durable=True) as draft, contextlib.suppress(FileExistsError):
+            os.link(draft, self._root / name)
+            return True
+        return False
+
+    def list(self, folder: str) -> Sequence[str]:
+        with self._explained(), contextlib.suppress(FileNotFoundError):
+            return sorted(f"{folder}/{name}" for name in os.listdir(self._root / folder) if not name.startswith("."))
+        return []
+
+    def delete(self, name: str) -> None:
+        with self._explained():
+            (self._root / name).unlink(missing_ok=True)
+
+    def clear(self, folder: str) -> None:
+        with self._explained(), contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(self._root / folder)
+
+    @contextlib.contextmanager
+    def _draft(self, name: str, data: bytes, durable: bool) -> Iterator[Path]:
+        folder = (self._root / name).parent
+        draft = folder / f".{secrets.token_hex(8)}"
+        with self._explained():
+            self._root.mkdir(mode=0o700, parents=True, exist_ok=True)  # the spool holds the user's rows
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                with open(draft, "wb") as file:
+                    file.write(data)
+                    if durable:
+                        file.flush()
+                        os.fsync(file.fileno())
+                yield draft
+            finally:
+                draft.unlink(missing_ok=True)
+            if durable:
+                descriptor = os.open(folder, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = f"Cannot use the state folder {self._root}: {error.strerror}"
+            raise TransientError(cause, "Make room or grant access, or choose another pipeline.state.") from error
+
+
+class _Bucket:
+    """Credentials, region and endpoint come from the usual AWS_ variables."""
+
+    poll_seconds = 0.5
+
+    def __init__(self, url: str) -> None:
+        from obstore.store import S3Store
+
+        self._url = url
+        with self._explained():
+            self._store = S3Store.from_url(
+                url,
+                client_options={"allow_http": os.environ.get("AWS_ALLOW_HTTP", "").lower() == "true"},
+                retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=10)},
+            )
+
+    def get(self, name: str) -> bytes | None:
+        with self._explained(), contextlib.suppress(FileNotFoundError):
+            return bytes(self._store.get(name).bytes())
+        return None
+
+    def put(self, name: str, data: bytes, durable: bool = True) -> None:
+        with self._explained():
+            self._store.put(name, data)
+
+    def create(self, name: str, data: bytes) -> bool:
+        from obstore.exceptions import AlreadyExistsError
+
+        with self._explained(), contextlib.suppress(AlreadyExistsError):
+            self._store.put(name, data, mode="create")
+            return True
+        return False
+
+    def list(self, folder: str) -> Sequence[str]:
+        with self._explained():
+            return sorted(found["path"] for found in self._store.list_with_delimiter(folder)["objects"])
+
+    def delete(self, name: str) -> None:
+        with self._explained(), contextlib.suppress(FileNotFoundError):
+            self._store.delete(name)
+
+    def clear(self, folder: str) -> None:
+        with self._explained():
+            for page in self._store.list(folder):
+                self._store.delete([found["path"] for found in page])
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        from obstore.exceptions import BaseError
+
+        try:
+            yield
+        except (BaseError, OSError) as error:
+            cause = f"Cannot use the state at {self._url}: {str(error).splitlines()[0]}"
+            raise TransientError(cause, "Check the bucket, the network and the AWS_ variables.") from error

@@ -1,0 +1,172 @@
+"""The writer actor: one connection to the sink for commits, with backfills and the spool beside it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+import msgspec
+from msgspec import structs
+
+from wakeline.actors.blueprint import Blueprint
+from wakeline.actors.failpoints import failpoint
+from wakeline.actors.protocol import commits, writer
+from wakeline.actors.protocol.commits import Backfill, Commit, Committed, Discard, Refused, Spill, Spilled, Step
+from wakeline.actors.protocol.machine import Machine, Work
+from wakeline.actors.protocol.progress import Segment
+from wakeline.actors.protocol.recovery import WriterStart
+from wakeline.actors.shell import Hands, Role
+from wakeline.actors.spark.client import Spark
+from wakeline.actors.spark.preparing import Portion, Preparer, prepare_through_spool
+from wakeline.actors.spark.scanning import backfill_split
+from wakeline.connectors.errors import RowError, TableError
+from wakeline.connectors.sink import Transaction
+
+
+class Writer(Role):
+    def machine(self, blueprint: Blueprint, name: str, start: WriterStart) -> Machine:
+        return writer.Writer(name, blueprint.policy, blueprint.generation, start)
+
+    def hands(self, blueprint: Blueprint, start: WriterStart, queue: str) -> Hands:
+        return _Committer(blueprint) if queue == Commit.queue else _Spooler(blueprint)
+
+
+class _Spooler:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint, self._spool, self._spark = blueprint, blueprint.open_spool(), Spark(blueprint)
+
+    def perform(self, work: Work) -> Spilled | commits.Backfilled | None:
+        match work:
+            case Spill(file, parts):
+                self._spool.write(file, parts)
+                return Spilled(file)
+            case Discard(files):
+                self._spool.discard(files)
+            case Backfill():
+                task = partial(backfill_split, self._blueprint, work)
+                result = self._spark.run(task) if self._blueprint.spark else task()
+                return structs.replace(result, outcome=work.outcome)  # the writer knows its own copy
+        return None
+
+    def close(self) -> None:
+        pass
+
+
+class _Committer:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint, self._sink, self._spool = blueprint, blueprint.open_sink(), blueprint.open_spool()
+        self._preparer, self._spark = Preparer(blueprint), Spark(blueprint)
+        self._ahead = ThreadPoolExecutor(1)
+        self._table = ""  # whose turn it is, for blame
+        self._on_spark = self._in_actors = 0
+
+    def perform(self, work: Work) -> Committed | Refused:
+        assert isinstance(work, Commit)
+        careful: set[str] = set()
+        while True:
+            try:
+                return self._commit(work.steps, careful)
+            except TableError as error:
+                if not (isinstance(error, RowError) and self._blueprint.dead_letters) or self._table in careful:
+                    return Refused(self._table, str(error))
+                careful.add(self._table)
+
+    def _commit(self, steps: tuple[Step, ...], careful: set[str]) -> Committed:
+        self._on_spark = self._in_actors = 0
+        plans = [[(action, self._portions(step, action)) for action in step.actions] for step in steps]
+        portions = [portion for plan in plans for _, some in plan for portion in some]
+        for portion in portions:  # before the transaction, whose locks a trial write would wait for
+            if portion.table.id in careful:
+                self._table = portion.table.id
+                self._preparer.screen(portion)
+        with contextlib.closing(self._prepared(portions)) as prepared, self._sink.transaction() as transaction:
+            for step, plan in zip(steps, plans, strict=True):
+                self._table = step.progress.table.id
+                for action, some in plan:
+                    self._act(transaction, step, action)
+                    for _ in some:
+                        if ready := next(prepared):
+                            transaction.apply(step.progress.shape, ready)
+                transaction.save(step.progress.shape, msgspec.msgpack.encode(step.progress))
+            if portions:
+                failpoint("catch_up.before_commit" if steps[0].progress.load else "stream.before_commit")
+        failpoint("commit.landed")
+        return Committed(self._on_spark, self._in_actors)
+
+    @staticmethod
+    def _act(transaction: Transaction, step: Step, action: commits.Action) -> None:
+        match action:
+            case commits.BeginLoad(load, replace):
+                transaction.begin_load(load, replace)
+            case commits.AddSplits(load, receipts):
+                transaction.add_splits(load, receipts)
+            case commits.EndLoad(load):
+                transaction.end_load(load)
+            case commits.Truncate(cursor):
+                transaction.truncate(step.progress.shape, cursor)
+            case commits.Alter(alteration):
+                transaction.alter(alteration)
+
+    def _portions(self, step: Step, action: commits.Action) -> list[Portion]:
+        portion = partial(Portion, step.progress.table, step.progress.shape, step.progress.position)
+        if isinstance(action, commits.Refresh):
+            return [portion(action.window, refresh=action.outcome)]
+        if not isinstance(action, commits.Apply):
+            return []
+        groups: list[list[Segment]] = [[]]
+        for segment in action.segments:
+            if sum(member.size for member in groups[-1]) >= self._blueprint.policy.segment_size:
+                groups.append([])
+            groups[-1].append(segment)
+        return [portion(tuple(group), action.reports) for group in groups]
+
+    def _prepared(self, portions: list[Portion]) -> Generator[list[bytes], None, None]:
+        """Prepares each portion while the sink takes the one before."""
+        pending: deque[Future[list[bytes]]] = deque()
+        try:
+            for portion in portions:
+                if len(portions) == 1:
+                    yield self._prepare(portion)
+                    return
+                pending.append(self._ahead.submit(self._prepare, portion))
+                if len(pending) > 1:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            for future in pending:
+                future.exception()  # the preparer is for one thread at a time
+
+    def _prepare(self, portion: Portion) -> list[bytes]:
+        rows = portion.refresh.rows if portion.refresh else sum(segment.rows for segment in portion.segments)
+        counted = 0 if portion.refresh else rows  # a scan's rows were counted when it read them
+        if self._spark.wants(rows) and (prepared := self._prepare_on_spark(portion)) is not None:
+            self._on_spark += counted
+            return prepared
+        self._in_actors += counted
+        return self._preparer.prepare(portion)
+
+    def _prepare_on_spark(self, portion: Portion) -> list[bytes] | None:
+        """Rows go by way of the spool, and so never through Spark's driver."""
+        spool, segments, files = self._spool, [], []
+        try:
+            for segment in portion.segments:
+                if segment.parts:
+                    files.append(spool.stash(segment.parts))
+                    segment = structs.replace(segment, parts=(), file=files[-1])
+                segments.append(segment)
+            task = partial(prepare_through_spool, self._blueprint, structs.replace(portion, segments=tuple(segments)))
+            if (result := self._spark.run_if_up(task)) is None:
+                return None
+            files.append(result)
+            return spool.read(result)
+        finally:
+            spool.discard(files)
+
+    def close(self) -> None:
+        self._ahead.shutdown(wait=False)
+        self._sink.close()
+        self._preparer.close()

@@ -1,0 +1,107 @@
+"""A handle on a running pipeline."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import TYPE_CHECKING, Self
+
+from wakeline import _mailbox
+from wakeline._definition import Definition
+from wakeline._mailbox import Command, NotRunningError
+from wakeline.actors.state.lease import live_holder
+from wakeline.actors.state.status import Status, read_status
+from wakeline.connectors.errors import PipelineError, WakelineError
+
+if TYPE_CHECKING:
+    from wakeline._supervisor import Supervisor
+
+_START_SECONDS = 5  # for a run that was launched a moment ago to announce itself
+
+
+class Job:
+    """Comes from `Pipeline.start()` or `Pipeline.attach()`.
+
+    Each method returns once it has taken effect, and raises `WakelineError` if it cannot. As a context manager, a job
+    from `start()` stops at the end of the block; an attached one goes on.
+    """
+
+    def __init__(self, definition: Definition, supervisor: Supervisor | None = None) -> None:
+        self._name, self._store, self._supervisor = definition.name, definition.open_store(), supervisor
+
+    def status(self) -> Status:
+        return self._supervisor.status if self._supervisor else read_status(self._store, self._name)
+
+    def wait(self, timeout: float | None = None) -> Status:
+        """Waits until every table streams, no snapshot is under way, and all that is committed now is in the sink."""
+        began = time.monotonic()
+        while not self._supervisor and not live_holder(self._store) and time.monotonic() - began < _START_SECONDS:
+            time.sleep(self._store.poll_seconds)
+        try:
+            self._execute(Command("wait", timeout=timeout))
+        except WakelineError as error:
+            status = self.status()
+            if error.cause == "Timed out":
+                raise PipelineError(f"The sink had not caught up after {timeout:g} s", _holdup(status)) from None
+            if isinstance(error, NotRunningError) and status.error:
+                raise PipelineError(f"The pipeline has failed: {status.error}") from None
+            raise PipelineError(error.cause, error.remedy) from None
+        status = self.status()
+        if status.failures:
+            raise PipelineError("\n".join(status.failures))
+        return status
+
+    def pause(self) -> Status:
+        """Drains, takes a checkpoint and closes all connections. The source keeps its log meanwhile."""
+        return self._execute(Command("pause"))
+
+    def resume(self, *tables: str) -> Status:
+        """Goes on after a pause. Failed `tables` are tried again."""
+        return self._execute(Command("resume", tables))
+
+    def snapshot(self, *tables: str, where: str | None = None) -> Status:
+        """Reads tables again while the stream goes on. Returns once the request is durable."""
+        return self._execute(Command("snapshot", tables, where))
+
+    def reload(self) -> Status:
+        """Applies the edited spec file."""
+        return self._execute(Command("reload"))
+
+    def stop(self) -> Status:
+        """Ends the run with a checkpoint. Does nothing if it has ended."""
+        holder = live_holder(self._store)
+        if self._supervisor and self._supervisor.ended.is_set():
+            return self.status()
+        try:
+            with contextlib.suppress(NotRunningError):
+                self._execute(Command("stop"))
+        finally:
+            if self._supervisor:
+                self._supervisor.ended.wait()
+        while holder and not self._supervisor and live_holder(self._store) == holder:  # so that a new run may start
+            time.sleep(self._store.poll_seconds)
+        return self.status()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if self._supervisor:
+            with contextlib.suppress(*[WakelineError] if failure else []):
+                self.stop()
+
+    def _execute(self, command: Command) -> Status:
+        if self._supervisor:
+            self._supervisor.execute(command)
+        else:
+            _mailbox.send(self._store, command)
+        return self.status()
+
+
+def _holdup(status: Status) -> str:
+    if status.retrying:
+        return f"It keeps failing: {status.retrying.error}"
+    if status.state != "running":
+        return f"The pipeline is {status.state}."
+    busy = [name for name, table in status.tables.items() if table.phase != "streaming" or table.snapshot]
+    return f"Still at work on {', '.join(busy[:5])}." if busy else f"It is {status.lag_seconds} s behind."

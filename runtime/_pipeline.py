@@ -1,0 +1,134 @@
+"""`Pipeline`: what a Python program holds."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Literal, TypedDict, Unpack
+
+from pydantic import BaseModel
+
+from wakeline._definition import Definition
+from wakeline._job import Job
+from wakeline._spec import RayOptions, SinkOptions, SourceOptions, SparkOptions
+from wakeline._spec_file import validate
+from wakeline._supervisor import Supervisor
+from wakeline.actors.state.status import Status
+from wakeline.connectors.errors import SetupError, WakelineError
+
+
+class _PipelineKeys(TypedDict, total=False):
+    name: str
+    state: str | os.PathLike[str]
+    parallelism: int | Literal["auto"]
+    writers: int
+    exactly_once: bool
+    checkpoint_interval: float | str
+    schema_change: Literal["evolve", "lenient", "try_evolve", "ignore", "exception"]
+    on_bad_row: Literal["fail", "dead_letter"]
+    spool_limit: int | str
+    ray: RayOptions | Mapping[str, object]
+    spark: SparkOptions | Mapping[str, object]
+
+
+class Pipeline:
+    """A source, a sink, and how to get from one to the other. Building one connects to nothing.
+
+    `source` and `sink` are URLs, or whole sections of a spec. The other arguments are the keys of its `pipeline`
+    section, and `tables` is short for `source.tables`.
+    """
+
+    def __init__(
+        self,
+        source: str | SourceOptions | Mapping[str, object],
+        sink: str | SinkOptions | Mapping[str, object],
+        *,
+        tables: Sequence[str] | None = None,
+        **pipeline: Unpack[_PipelineKeys],
+    ) -> None:
+        if "state" in pipeline:
+            pipeline["state"] = os.fspath(pipeline["state"])
+        selection = {"tables": tables} if tables else {}
+        tree = {"source": _section(source) | selection, "sink": _section(sink), "pipeline": pipeline}
+        self._definition = Definition.of(validate(tree))
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str]) -> Pipeline:
+        pipeline = cls.__new__(cls)
+        pipeline._definition = Definition.from_file(Path(path))
+        return pipeline
+
+    def run(self, until: Literal["caught-up"] | None = None) -> Status:
+        """Starts or resumes, and blocks until it is stopped, or has caught up if `until` says so.
+
+        On the main thread, SIGINT and SIGTERM stop it with a checkpoint. Raises `WakelineError` if it fails.
+        """
+        return run(self._definition, until, lambda status: None)
+
+    def start(self) -> Job:
+        """Checks the set-up, then starts or resumes in the background."""
+        supervisor = Supervisor(self._definition)
+        supervisor.start()
+        return Job(self._definition, supervisor)
+
+    def attach(self) -> Job:
+        """A handle on the run of this pipeline in any other process."""
+        return Job(self._definition)
+
+
+def run(definition: Definition, until: str | None, show: Callable[[Status], None]) -> Status:
+    if until not in (None, "caught-up"):
+        raise SetupError(f"Cannot run until {until!r}", "The one choice is caught-up.")
+    supervisor = Supervisor(definition)
+    job, done = Job(definition, supervisor), threading.Event()
+    failures: list[WakelineError] = []
+
+    def catch_up() -> None:
+        try:
+            job.wait()
+        except WakelineError as error:
+            if job.status().state != "stopped":
+                failures.append(error)
+        done.set()
+
+    def stop() -> None:
+        done.wait()
+        with contextlib.suppress(WakelineError):  # the supervisor keeps its own error
+            job.stop()
+
+    with _on_signals(done.set):
+        supervisor.start()
+        for target in [stop, catch_up] if until else [stop]:
+            threading.Thread(target=target, daemon=True).start()
+        while not supervisor.ended.wait(0.1):
+            show(supervisor.status)
+    done.set()
+    show(supervisor.status)
+    if error := supervisor.error or next(iter(failures), None):
+        raise error
+    return supervisor.status
+
+
+@contextlib.contextmanager
+def _on_signals(stop: Callable[[], None]) -> Iterator[None]:
+    """A second signal ends the process at once, which is safe too."""
+
+    def handle(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        stop()
+
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _section(given: str | BaseModel | Mapping[str, object]) -> dict[str, object]:
+    return {"url": given} if isinstance(given, str) else dict(given)

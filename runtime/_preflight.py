@@ -1,0 +1,91 @@
+"""`check`: all that can be known to go wrong, found before anything is changed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from wakeline.actors.blueprint import Blueprint
+from wakeline.actors.protocol.evolution import first_shape
+from wakeline.actors.startup import lost_state
+from wakeline.actors.state import checkpoints
+from wakeline.connectors.errors import SetupError, WakelineError
+from wakeline.connectors.findings import Finding
+from wakeline.connectors.schema import Table
+
+_MOST_NAMED = 10
+
+
+def check(blueprint: Blueprint) -> tuple[list[Finding], list[Table]]:
+    """Returns the findings and the selected tables."""
+    findings: list[Finding] = []
+    tables: list[Table] = []
+    with _noted(findings):
+        require_java(blueprint)
+    with _noted(findings), contextlib.closing(blueprint.open_source()) as source:
+        findings += (found := source.check())
+        if not any(finding.fatal for finding in found):
+            selected = source.tables()
+            tables = [table for table in selected if table.id != blueprint.signal_table]
+            findings += _selection_findings(blueprint, selected, tables)
+    shapes = []
+    for table in tables:
+        with _noted(findings):
+            shapes.append(first_shape(blueprint.policy, table))
+    with _noted(findings), contextlib.closing(blueprint.open_sink()) as sink:
+        findings += (found := sink.check(shapes))
+        if not any(finding.fatal for finding in found):
+            ours = sink.stored()
+            if ours and not blueprint.open_store().list(checkpoints.FOLDER):
+                raise lost_state(blueprint)
+            if blueprint.policy.existing == "fail":
+                findings += _filled([shape.id for shape in shapes if shape.id not in ours and sink.has_rows(shape)])
+    return findings, tables
+
+
+def require_passing(findings: list[Finding]) -> None:
+    if fatal := [finding for finding in findings if finding.fatal]:
+        raise SetupError("\n".join(map(describe, fatal)))
+
+
+def describe(finding: Finding) -> str:
+    words = str(WakelineError(finding.problem, finding.remedy))
+    return "\n".join([words, *(f"    {statement.rstrip(';')};" for statement in finding.sql)])
+
+
+def require_java(blueprint: Blueprint) -> None:
+    home = os.environ.get("JAVA_HOME")
+    if blueprint.spark and not (Path(home, "bin", "java").exists() if home else shutil.which("java")):
+        remedy = (
+            "Install Java 17 (such as `apt install openjdk-17-jre-headless`), or set pipeline.spark.enabled: false."
+        )
+        raise SetupError(f"Spark needs Java, and there is none {'in JAVA_HOME' if home else 'on PATH'}", remedy)
+
+
+def _selection_findings(blueprint: Blueprint, selected: list[Table], tables: list[Table]) -> Iterator[Finding]:
+    source, signals = blueprint.source, blueprint.signal_table
+    if not tables:
+        problem = f"No table of {source.address} matches {', '.join(source.tables) or 'the spec'}"
+        yield Finding(problem, "Patterns in source.tables have the form schema.table, and letter case counts.")
+    for name in set(source.keys) - {table.id for table in tables}:
+        yield Finding(f"source.keys names {name}, which is not captured", "Check its spelling.", fatal=False)
+    names = next(({name.lower() for name in table.names} for table in selected if table.id == signals), set())
+    if signals and not {"id", "type", "data"} <= names:
+        yield Finding(f"The signal table {signals} was not found", "It needs the columns id, type and data.")
+
+
+def _filled(tables: list[str]) -> list[Finding]:
+    more = f" and {len(tables) - _MOST_NAMED} more" if len(tables) > _MOST_NAMED else ""
+    problem = f"The sink already has rows for {', '.join(tables[:_MOST_NAMED])}{more}"
+    return [Finding(problem, "Set sink.existing to replace or merge, or choose another sink.")] if tables else []
+
+
+@contextlib.contextmanager
+def _noted(findings: list[Finding]) -> Iterator[None]:
+    try:
+        yield
+    except WakelineError as error:
+        findings.append(Finding(error.cause, error.remedy))

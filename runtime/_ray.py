@@ -1,0 +1,138 @@
+"""Joins a Ray cluster, or starts a private one that stays on this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import shutil
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from wakeline.connectors.errors import SetupError
+
+_LOOPBACK = "127.0.0.1"
+_PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds to loopback, on Linux too
+    "SPARK_LOCAL_IP": _LOOPBACK,
+}
+_TUNING = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
+_OBJECT_STORE_BYTES = 256 * 2**20  # it carries only batches on their way to a writer
+_KEEP_LOGS_SECONDS = 3 * 86_400
+
+
+class _Connection:
+    """One per process, shared by its pipelines."""
+
+    def __init__(self) -> None:
+        self.folder: Path | None = None  # of a private Ray
+        self.keep_logs = False
+        self._lock, self._users = threading.Lock(), 0
+        self._cleanup = contextlib.ExitStack()
+        self._parent = ThreadPoolExecutor(1)  # Ray's processes die with the thread that started them
+
+    @contextlib.contextmanager
+    def use(self, address: str | None, processes: int) -> Iterator[None]:
+        """`processes` is how many actors to expect. A cluster that the caller has joined is left running."""
+        with self._lock:
+            if not self._users and not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+                self._parent.submit(self._connect, address or os.environ.get("RAY_ADDRESS"), processes).result()
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._cleanup.close()
+
+    def _connect(self, address: str | None, processes: int) -> None:
+        with contextlib.ExitStack() as cleanup:
+            if address:
+                _join(address)
+            else:
+                self.folder = folder = _new_folder()
+                cleanup.callback(self._tidy, folder)
+                cleanup.enter_context(_environment(_PRIVATE | {k: os.environ.get(k, v) for k, v in _TUNING.items()}))
+                _start_private(folder, processes)
+            cleanup.callback(sys.modules["ray"].shutdown)
+            self._cleanup = cleanup.pop_all()
+
+    def _tidy(self, folder: Path) -> None:
+        self.folder = None
+        if not self.keep_logs:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+connection = _Connection()
+
+
+def _join(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address, namespace="wakeline", log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise SetupError(f"Cannot join Ray at {address}: {error}", "Check pipeline.ray.address.") from None
+
+
+def _start_private(folder: Path, processes: int) -> None:
+    # With this file in its home folder, Ray does not ask cloud metadata addresses where it runs.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    with _environment({"HOME": str(folder)}), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        import ray
+        from ray._private import ray_constants
+
+        ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before the environment was set
+        logger = logging.getLogger("ray")
+        logger.handlers, logger.propagate = [logging.FileHandler(folder / "driver.log", delay=True)], False
+        ray.init(
+            "local",
+            namespace="wakeline",
+            num_cpus=processes,  # Ray starts that many workers ahead, and our actors reserve no CPU
+            num_gpus=0,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            log_to_driver=False,
+            configure_logging=False,
+            _node_ip_address=_LOOPBACK,
+            _temp_dir=str(folder),
+        )
+
+
+def _new_folder() -> Path:
+    """With a short path, as Ray puts sockets in it. Logs of runs that ended badly stay for some days."""
+    root = Path(tempfile.gettempdir())
+    root = root if len(str(root)) <= 20 else Path("/tmp")
+    for old in root.glob("wl-ray-*"):
+        with contextlib.suppress(OSError, ValueError):
+            is_stale = time.time() - old.stat().st_mtime > _KEEP_LOGS_SECONDS and old.stat().st_uid == os.getuid()
+            if is_stale and not psutil.pid_exists(int((old / "pid").read_text())):
+                shutil.rmtree(old)
+    folder = Path(tempfile.mkdtemp(prefix="wl-ray-", dir=root))
+    (folder / "pid").write_text(str(os.getpid()))
+    return folder
+
+
+@contextlib.contextmanager
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

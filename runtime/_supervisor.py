@@ -1,0 +1,263 @@
+"""One run of a pipeline: holds the lease, keeps a coordinator alive, publishes its status and relays commands to it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, cast
+
+from msgspec import structs
+
+from wakeline import _mailbox, _ray
+from wakeline._definition import Definition
+from wakeline._mailbox import Command
+from wakeline.actors.state.lease import Holder, Lease
+from wakeline.actors.state.status import Status, read_status, write_status
+from wakeline.connectors.errors import FencedError, PipelineError, SetupError, TransientError, WakelineError
+
+if TYPE_CHECKING:
+    from wakeline.actors.blueprint import Blueprint
+    from wakeline.actors.coordinator import Goal
+
+_PULSE_SECONDS = 1
+_STATUS_SECONDS = 0.2
+_SILENT_SECONDS = 90  # after which a coordinator counts as dead
+log = logging.getLogger("wakeline")
+
+
+class Supervisor:
+    _blueprint: Blueprint  # once the set-up is checked
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition, self._store = definition, definition.open_store()
+        self._lease = Lease(self._store, Holder.this_process())
+        self.status = Status(definition.name)
+        self.error: WakelineError | None = None
+        self.ended = threading.Event()
+        self._checked, self._ending = threading.Event(), threading.Event()
+        self._goal: Goal = "running"
+        self._coordinator: Any = None
+        self._status_lock = threading.Lock()
+        self._commands: list[threading.Thread] = []
+
+    def start(self) -> None:
+        """Returns once the lease is held and the set-up is checked. The rest goes on in the background."""
+        last = read_status(self._store, self._definition.name)
+        self._lease.take()
+        self.status = structs.replace(last, state="starting", error=None, retrying=None, restarts=0, lag_seconds=None)
+        self._store.clear(_mailbox.FOLDER)
+        write_status(self._store, self.status)
+        for target in self._live, self._pulse:
+            threading.Thread(target=target, daemon=True).start()
+        self._checked.wait()
+        if self.error:
+            self.ended.wait()
+            raise self.error
+
+    def execute(self, command: Command) -> None:
+        """Returns once the command has taken effect and the status shows it."""
+        from wakeline import _commands
+
+        self._checked.wait()
+        tables = command.tables
+        match command.name:
+            case "wait":
+                deadline = None if command.timeout is None else time.monotonic() + command.timeout
+                self._call(lambda c: c.wait.remote(deadline and deadline - time.monotonic()), deadline)
+            case "pause":
+                self._goal = "paused"
+                self._call(lambda c: c.pause.remote())
+            case "resume":
+                _commands.require_known(self.status, tables)
+                self._goal = "running"
+                self._call(lambda c: c.resume.remote(tables))
+            case "stop":
+                self._goal = "stopped"
+                self._call(lambda c: c.stop.remote())
+            case "snapshot":
+                self._call(lambda c: c.ready.remote())
+                requests = _commands.snapshot_requests(self._blueprint, self.status, command)
+                self._call(lambda c: c.snapshot.remote(requests))
+            case "reload":
+                self._call(lambda c: c.ready.remote())
+                self._definition, blueprint = _commands.reloaded(self._definition)
+                self._blueprint = replace(blueprint, home=self._blueprint.home)
+                self._call(lambda c: c.reload.remote(self._blueprint))
+
+    def _call(self, call: Callable[[Any], Any], deadline: float | None = None) -> None:
+        """Makes an actor call, again and again if coordinators die."""
+        while not self._ending.is_set():
+            if deadline and time.monotonic() > deadline + 1:
+                raise TransientError("Timed out")
+            if coordinator := self._coordinator:
+                import ray
+
+                with contextlib.suppress(ray.exceptions.RayError):
+                    pending = call(coordinator)
+                    while not self._ending.is_set() and not ray.wait([pending], timeout=0.2)[0]:
+                        pass
+                    error = ray.get(pending, timeout=1)
+                    self._refresh(coordinator)
+                    if error:
+                        raise error
+                    return
+            time.sleep(0.05)
+        if self.error or self._goal != "stopped":
+            raise self.error or PipelineError("The pipeline was stopped")
+
+    # The run, on a thread of its own
+
+    def _live(self) -> None:
+        try:
+            self._prepare()
+            self._checked.set()
+            policy = self._blueprint.policy
+            processes = 3 + policy.readers + policy.writers
+            with _ray.connection.use(self._definition.spec.pipeline.ray.address, processes):
+                try:
+                    self._oversee()
+                except BaseException as error:
+                    self._note_failure(error)
+                finally:
+                    self._finish()
+        except BaseException as error:
+            self._note_failure(error)
+            self._finish()
+        finally:
+            self._checked.set()
+            self.ended.set()
+
+    def _prepare(self) -> None:
+        from wakeline import _preflight
+        from wakeline.actors.state import checkpoints
+
+        self._blueprint = self._definition.blueprint()
+        self._is_first_run = not self._store.list(checkpoints.FOLDER)
+        if self._is_first_run:
+            findings, _ = _preflight.check(self._blueprint)
+            _preflight.require_passing(findings)
+            for finding in findings:
+                log.warning("%s", _preflight.describe(finding))
+        else:  # a server that is down for a moment is no reason to refuse
+            _preflight.require_java(self._blueprint)
+
+    def _oversee(self) -> None:
+        import ray
+
+        from wakeline.actors.coordinator import Coordinator
+        from wakeline.actors.spark.client import Spark
+
+        if _ray.connection.folder:
+            self._blueprint = replace(self._blueprint, home=os.environ.get("HOME"))
+            log.info("Ray and Spark write their logs under %s", _ray.connection.folder)
+        elif "://" not in self._blueprint.state and sum(node["Alive"] for node in ray.nodes()) > 1:  # type: ignore[no-untyped-call]
+            raise SetupError("A cluster of several nodes cannot share a local folder", "Put pipeline.state on s3://.")
+        actor = cast(Any, ray.remote(Coordinator)).options(num_cpus=0, max_concurrency=256)
+        is_loading = self._is_first_run or any(table.phase != "streaming" for table in self.status.tables.values())
+        while not self._is_over():
+            self._coordinator = coordinator = actor.remote(self._blueprint, self._lease.holder, self.status, self._goal)
+            if self._blueprint.spark and (is_loading or not self._blueprint.spark.min_rows):
+                Spark(self._blueprint).start()
+            try:
+                while not self._is_over():
+                    self._refresh(coordinator)
+                    self._print_outbox()
+                    time.sleep(_STATUS_SECONDS)
+            except ray.exceptions.RayError:
+                if not any(node["Alive"] for node in ray.nodes()):  # type: ignore[no-untyped-call]
+                    raise PipelineError("Ray has died", "Run again; it goes on from the last checkpoint.") from None
+                log.warning("Lost the coordinator. Starting another.")
+                self.status, is_loading = structs.replace(self.status, restarts=self.status.restarts + 1), False
+                self._coordinator = None
+                ray.kill(coordinator)
+
+    def _is_over(self) -> bool:
+        return self.status.state == "stopped" or self.error is not None
+
+    def _refresh(self, coordinator: Any) -> None:
+        import ray
+
+        with self._status_lock:
+            if self._ending.is_set():
+                return
+            status, notices, error = ray.get(coordinator.status.remote(), timeout=_SILENT_SECONDS)
+            for notice in notices:
+                log.warning("%s", notice)
+            if error:
+                self._note_failure(error)
+            elif status != self.status:
+                self.status = status
+                self._publish()
+
+    def _publish(self) -> None:
+        with contextlib.suppress(TransientError):  # the coordinator meets the same trouble, and reports it
+            self._lease.confirm()
+            write_status(self._store, self.status)
+
+    def _print_outbox(self) -> None:
+        if self._blueprint.sink.address.scheme == "stdout":
+            from wakeline.connectors.stdout.sink import drain
+
+            with self._status_lock, contextlib.suppress(TransientError):
+                drain(self._store, sys.stdout.buffer)
+
+    def _note_failure(self, error: BaseException) -> None:
+        if not isinstance(error, WakelineError):
+            log.debug("Unexpected failure", exc_info=error)
+            error = PipelineError(f"The run failed: {type(error).__name__}: {error}", "--debug shows where.")
+        self.error = self.error or error
+        _ray.connection.keep_logs |= not isinstance(error, SetupError)
+
+    def _finish(self) -> None:
+        if self._coordinator and not self.error:
+            self._print_outbox()
+        with self._status_lock:
+            self._ending.set()
+            if self.error:
+                self.status = structs.replace(self.status, state="failed", error=str(self.error), lag_seconds=None)
+        self._checked.set()
+        if coordinator := self._coordinator:
+            self._coordinator = None
+            sys.modules["ray"].kill(coordinator)  # and with it the actors that it made
+        with contextlib.suppress(FencedError, TransientError):
+            self._publish()
+            for thread in list(self._commands):
+                thread.join(5)
+            self._lease.release()
+
+    def _pulse(self) -> None:
+        renewed_at = time.monotonic()
+        while not self._ending.wait(self._store.poll_seconds):
+            with contextlib.suppress(TransientError):
+                if time.monotonic() - renewed_at > _PULSE_SECONDS:
+                    renewed_at = time.monotonic()
+                    self._renew()
+                for ticket, command in _mailbox.collect(self._store, self._lease.holder):
+                    thread = threading.Thread(target=self._relay, args=(ticket, command), daemon=True)
+                    thread.start()
+                    self._commands = [*(older for older in self._commands if older.is_alive()), thread]
+
+    def _renew(self) -> None:
+        try:
+            self._lease.confirm()
+            self._lease.renew()
+        except FencedError as error:
+            self._note_failure(error)
+
+    def _relay(self, ticket: str, command: Command) -> None:
+        error = None
+        try:
+            self.execute(command)
+        except WakelineError as raised:
+            error = raised
+        except Exception as raised:
+            log.debug("Unexpected failure", exc_info=raised)
+            error = PipelineError(f"The command failed: {type(raised).__name__}: {raised}")
+        with contextlib.suppress(TransientError):
+            _mailbox.answer(self._store, self._lease.holder, ticket, error)
