@@ -113,8 +113,9 @@ def explain(address: Address, error: psycopg2.Error) -> WakelineError:
         isinstance(error, psycopg2.OperationalError | psycopg2.InterfaceError) or type(error) is psycopg2.DatabaseError
     )
     if state.startswith(_PASSING_STATES) or (lost and not state):
-        remedy = "Free some disk space there." if state == "53100" else "Check that it is running and can be reached."
-        return TransientError(f"{server}: {said}", "" if state.startswith(("40", "55")) else remedy)
+        unreachable = not state or state.startswith(("08", "57P"))
+        remedy = "Check that it is running and can be reached." if unreachable else error.diag.message_hint
+        return TransientError(f"{server}: {said}", address.scrub(remedy or ""))
     return PipelineError(f"{server}: {said}", "See the server's log.")
 
 

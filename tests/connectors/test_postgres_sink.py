@@ -16,6 +16,7 @@ from tests.conformance.sink_driver import (
     integer,
     rows_of,
     table_of,
+    text,
     update,
 )
 from tests.databases import eventually
@@ -110,6 +111,33 @@ def test_a_key_of_an_extension_type_is_compared_by_its_own_rules(driver, place):
     driver.load(words, [("a", 1), ("b", 1)])
     driver.apply(words, delete("a"), insert("A", 2), insert("B", 2))
     driver.assert_holds(words, [("A", 2), ("B", 2)])
+
+
+def test_a_key_may_be_of_any_type_that_sorts(driver):
+    values = {
+        "kinds.mood": "sad",
+        "kinds.pair": "(1,a)",
+        "kinds.code": "a",
+        "kinds.numbers": "{1}",
+        "integer[]": "{1,2}",
+        "int4range": "[1,3)",
+        "character(2)": "a ",
+        "bit(2)": "01",
+        "cidr": "10.0.0.0/8",
+        "jsonb": "[1]",
+    }
+    definitions = (
+        *mood("sad")["definitions"],
+        "CREATE TYPE kinds.pair AS (a int, b text)",
+        'CREATE DOMAIN kinds.code AS varchar(2) COLLATE "POSIX"',
+        "CREATE DOMAIN kinds.numbers AS int[]",
+    )
+    keys = [Column(native, Kind.OTHER, native, nullable=False) for native in values]
+    table = table_of(*keys, ID, integer("v"), key=(*values, "id"), definitions=definitions)
+    key = list(values.values())
+    driver.load(table, [(*key, 1, 0), (*key, 2, 0)])
+    driver.apply(table, update(*key, 1, 1), delete(*key, 2), update(*key, 3, 1))
+    driver.assert_holds(table, [(*key, 1, 1), (*key, 3, 1)])
 
 
 @pytest.mark.parametrize("change", [insert(3, 0, "a\0b"), update(1, 0, "a\0b"), update(1, ABSENT, "\0")])
@@ -350,15 +378,16 @@ def test_an_objection_in_mid_split_leaves_the_split_whole(driver):
     driver.assert_holds(T, [(1, 10, "a"), (3, 30, "c")])
 
 
-def test_a_batch_reads_no_more_of_the_table_than_its_rows(database):
-    place = database("postgres")
-    with contextlib.closing(Driver(place.address)) as driver:
-        driver.start()
-        driver.load(T, [(n, 0, "") for n in range(5000)])
-        with driver.sink.transaction() as transaction:
-            session = driver.sink._session
-            counted = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 't'"
-            [(before,)] = session.run(counted)
-            changes = [*(update(n, 1, "") for n in range(4500, 5010)), *map(delete, range(500))]
-            transaction.apply(T, driver.prepare(T, *changes))
-            assert 1000 <= session.run(counted)[0][0] - before <= 1600
+@pytest.mark.parametrize("believed_empty", [False, True])
+def test_a_batch_reads_no_more_of_the_table_than_its_rows(driver, place, believed_empty):
+    table = table_of(ID, Column("v", Kind.TEXT, "character varying(4)", nullable=False), text("s"), key=("v", "id"))
+    driver.load(table, [(n, "a", "") for n in range(300)])
+    place.sql("ALTER TABLE t SET (autovacuum_enabled = off); DELETE FROM t; ANALYZE t")
+    place.sql("INSERT INTO t SELECT n, 'a' FROM generate_series(0, 4999) n" + ("" if believed_empty else "; ANALYZE t"))
+    with driver.sink.transaction() as transaction:
+        session = driver.sink._session  # only it sees the counters of its transaction
+        counted = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 't'"
+        [(before,)] = session.run(counted)
+        changes = [*(update(n, "a", "new") for n in range(4500, 5010)), *(delete(n, "a") for n in range(500))]
+        transaction.apply(table, driver.prepare(table, *changes))
+        assert 1000 <= session.run(counted)[0][0] - before <= 1600

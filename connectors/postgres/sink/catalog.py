@@ -28,6 +28,7 @@ SELECT json_build_object(
       'type', format_type(atttypid, atttypmod),
       'bare_type', format_type(atttypid, -1),
       'has_array', t.typarray <> 0 AND t.typdelim = ',' AND (t.typcategory <> 'A' OR t.typtype = 'd'),
+      'scalar', t.typarray <> 0 AND t.typcategory NOT IN ('A', 'C'),
       'equals', coalesce((SELECT format('OPERATOR(%s.=)', oprnamespace::regnamespace) FROM pg_operator
         WHERE oprname = '=' AND oprleft = oprright AND oprleft IN (t.oid, t.typbasetype) LIMIT 1), '='),
       'nullable', NOT attnotnull,
@@ -51,6 +52,7 @@ class Attribute(Struct, frozen=True):
     type: str
     bare_type: str  # without length or precision: a cast to it never cuts a value
     has_array: bool  # whether a comma-separated array of this type unnests into its values
+    scalar: bool  # neither an array nor a composite
     equals: str  # the operator; an extension's is not on the search path
     nullable: bool
     has_default: bool
@@ -80,9 +82,9 @@ class Target(Struct, frozen=True):
     def enforces(self, key: Sequence[str]) -> bool:
         return any(index.unique and set(index.columns) == set(key) for index in self.indexes)
 
-    def finds(self, key: Sequence[str]) -> bool:
-        """Whether an index leads from a key straight to its row."""
-        return bool(key) and any(set(index.columns[: len(key)]) == set(key) for index in self.indexes)
+    def finder(self, key: Sequence[str]) -> Index | None:
+        """An index that leads from a key straight to its row."""
+        return next((index for index in self.indexes if key and set(index.columns[: len(key)]) == set(key)), None)
 
     def writable(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if not self.columns[name].generated]

@@ -74,7 +74,7 @@ class Checks:
             if actual and not holds(actual.type, wanted) and not rounds(actual.type, wanted):
                 problem = f"The column {column.name} of {table.id} is {actual.type} in the sink, and may refuse values"
                 yield Finding(problem, f"Make it {wanted}.", fatal=False)
-        if table.key and not target.finds(table.key) and not self._key_is_due(table):
+        if table.key and not target.finder(table.key) and not self._key_is_due(table):
             yield Finding(
                 f"The sink's table {table.id} has no index on the key, so every batch will read all of it",
                 "Add one.",

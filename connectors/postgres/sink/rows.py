@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import pyarrow as pa
 from psycopg2.errors import ExclusionViolation, GeneratedAlways, UniqueViolation
 
@@ -45,16 +47,16 @@ class RowWriter:
                 if way == self._reinsert:
                     raise
             else:
-                self._session.run("RELEASE batch")
+                lifted = "".join(f"; SET LOCAL enable_{plan} TO DEFAULT" for plan in self._planner_bans)
+                self._session.run(f"RELEASE batch{lifted}")
                 return
 
     @property
-    def settings(self) -> str:
-        """For the rest of the transaction. The user's triggers get the planner and the search path they expect."""
-        # Left to itself the planner reads the whole table for a batch of a hundredth of its size.
-        scans = "off" if self._target.finds(self._table.key) and not self._fires else "DEFAULT"
-        planner = "".join(f"SET LOCAL enable_{way} TO {scans};" for way in ("seqscan", "hashjoin", "mergejoin"))
-        return f"{planner} SET LOCAL search_path TO {'DEFAULT' if self._fires else 'pg_catalog'}"
+    def _planner_bans(self) -> Sequence[str]:
+        """Statistics lag behind a table that is being written, so the plan must not depend on them."""
+        if self._fires:  # the bans would hold for the triggers' queries too
+            return ()
+        return ("seqscan", "hashjoin", "mergejoin") if self._target.finder(self._table.key) else ("nestloop",)
 
     def _bet_on_new_keys(self, batch: Batch) -> None:
         # Without a unique index nothing would tell a lost bet, and COPY cannot pass over a generated column's values.
@@ -95,7 +97,8 @@ class RowWriter:
             self._session.run(self._statements.insert_missing(batch.updates))
 
     def _first_steps(self, batch: Batch) -> list[bytes]:
-        start = f"{self.settings}; SAVEPOINT batch".encode()
+        bans = "".join(f"; SET LOCAL enable_{plan} = off" for plan in self._planner_bans)
+        start = f"SAVEPOINT batch{bans}; {self._session.writing_path}".encode()
         return [start, self._statements.delete(batch.deletes)] if batch.deletes else [start]
 
     def _as_binary(self, rows: pa.Table) -> bytes | None:

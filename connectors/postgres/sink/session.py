@@ -38,6 +38,11 @@ class Session:
         return self._connection
 
     @property
+    def writing_path(self) -> str:
+        """The statement that gives the owner's triggers, if they fire, the search path that they expect."""
+        return f"SET LOCAL search_path TO {'DEFAULT' if self.settings.fire_triggers else 'pg_catalog'}"
+
+    @property
     def is_lost(self) -> bool:
         return self._connection is not None and bool(self._connection.closed)
 

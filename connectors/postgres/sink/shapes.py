@@ -68,7 +68,7 @@ class Shapes:
         if table.key and not target.enforces(table.key):
             columns = ", ".join(map(quote, table.key))
             if target.primary_key or target.partitioned:
-                if not target.finds(table.key):
+                if not target.finder(table.key):
                     self._session.run(f"CREATE INDEX ON {relation(table)} ({columns})")
             else:
                 self._alter(table, f"ADD PRIMARY KEY ({columns})")
@@ -104,8 +104,7 @@ class Shapes:
     def empty(self, table: Table, target: Target) -> None:
         """The server refuses TRUNCATE where a foreign key points or a trigger is pending, and without its privilege."""
         refusals = errors.FeatureNotSupported, errors.ObjectInUse, errors.InsufficientPrivilege
-        if self._session.settings.fire_triggers:
-            self._session.run("SET LOCAL search_path TO DEFAULT")
+        self._session.run(self._session.writing_path)
         if not self._session.attempt(f"TRUNCATE {target.own_rows(table)}", *refusals):
             self._session.run(f"DELETE FROM {target.own_rows(table)}")
 

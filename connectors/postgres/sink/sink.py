@@ -134,7 +134,7 @@ class PostgresSink:
         self._session.run(f"LOCK {relation(table)} IN ROW EXCLUSIVE MODE")
         self._catalog.forget()  # another process began the load, and may have changed the table
         writer = RowWriter(self._session, table, self._catalog.for_writing(table))
-        self._session.run(writer.settings)
+        self._session.run(self._session.writing_path)
         for piece in filter(len, rows):
             if load.merge and table.key:
                 writer.write(Batch(updates=Arrays.of(piece)))

@@ -18,7 +18,8 @@ class Statements:
     def __init__(self, table: Table, target: Target) -> None:
         self._table, self._target = table, target
         self._rows = f"{target.own_rows(table)} t"
-        self._same_key = " AND ".join(f"t.{quote(n)} {target.columns[n].equals} s.{quote(n)}" for n in table.key)
+        self._index = target.finder(table.key)
+        self._same_key = " AND ".join(map(self._same, table.key))
 
     def delete(self, keys: Arrays) -> bytes:
         if not self._table.key:
@@ -37,11 +38,8 @@ class Statements:
 
     def insert_missing(self, rows: Arrays) -> bytes:
         names = self._target.writable(list(rows.columns))
-        # OFFSET 0 keeps this a probe per row, whatever the planner believes of the table.
-        fence = " OFFSET 0" if self._target.finds(self._table.key) else ""
-        absent = (
-            f" WHERE NOT EXISTS (SELECT FROM {self._rows} WHERE {self._same_key}{fence})" if self._table.key else ""
-        )
+        probe = " OFFSET 0" if self._index else ""  # keeps the planner from making a join of it
+        absent = self._same_key and f" WHERE NOT EXISTS (SELECT FROM {self._rows} WHERE {self._same_key}{probe})"
         return _sql(f"{self._insert(names)} SELECT {_listed(names, 's.')} FROM ", self._source(rows), absent)
 
     def reinsert(self, sets: Sequence[Arrays]) -> bytes:
@@ -63,6 +61,13 @@ class Statements:
             " SELECT * FROM taken WHERE (SELECT count(*) FROM taken) > 0",
         )
 
+    def _same(self, name: str) -> str:
+        column, value = self._target.columns[name], f"s.{quote(name)}"
+        if column.scalar and self._index and name == self._index.columns[0]:
+            # With a plain = the planner may walk a table that it believes empty, and the whole batch for each row.
+            value = f"ANY (ARRAY[{value}])"
+        return f"t.{quote(name)} {column.equals} {value}"
+
     def _delete_copies(self, rows: Arrays) -> bytes:
         """Rows are compared as text, which every type has, and which tells 1.0 from 1.00 and `a` from `A`."""
         columns, names = self._target.columns, self._target.writable(list(rows.columns))
@@ -71,15 +76,18 @@ class Statements:
         sieve = b""
         if exact := next((name for name in names if columns[name].type in _EXACT_TYPES), None):
             sieve = _sql(f" WHERE t.{quote(exact)} IS NULL OR t.{quote(exact)} = ANY (", rows.columns[exact], ")")
-        return _sql(
-            f"DELETE FROM {self._rows} USING (SELECT t.tableoid AS part, t.ctid AS place, w.copies,"
+        found = _sql(
+            "FROM (SELECT t.tableoid AS part, t.ctid AS place, w.copies,"
             f" row_number() OVER (PARTITION BY w.image) AS copy FROM {self._rows}"
             f' JOIN (SELECT ROW({wanted})::text COLLATE "C" AS image, count(*) AS copies FROM ',
             self._source(rows),
             f" GROUP BY 1) w ON w.image = ROW({_listed(names, 't.')})::text",
             sieve,
-            ") found WHERE found.copy <= found.copies AND t.ctid = found.place AND t.tableoid = found.part",
+            ") found WHERE copy <= copies",
         )
+        if self._target.partitioned:
+            return _sql(f"DELETE FROM {self._rows} WHERE (t.tableoid, t.ctid) IN (SELECT part, place ", found, ")")
+        return _sql(f"DELETE FROM {self._rows} WHERE t.ctid = ANY (ARRAY(SELECT place ", found, "))")
 
     def _insert(self, names: Sequence[str]) -> str:
         return f"INSERT INTO {relation(self._table)} ({_listed(names)}) OVERRIDING SYSTEM VALUE"

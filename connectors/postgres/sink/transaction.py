@@ -44,7 +44,7 @@ class PostgresTransaction:
             return
         with self._session.about(table):
             target = self._catalog.for_writing(table)
-            if table.key and not target.finds(table.key):
+            if table.key and not target.finder(table.key):
                 self._shapes.build_key(table)
                 target = self._catalog.for_writing(table)
         writer = RowWriter(self._session, table, target)
@@ -69,5 +69,6 @@ class PostgresTransaction:
         self._progress[table.id] = progress
 
     def commit(self) -> None:
-        # A bare COMMIT after a failed statement would roll back and report success.
-        self._session.run(f"{self._books.saving(self._progress) if self._progress else 'SELECT'}; COMMIT")
+        saving = self._books.saving(self._progress) if self._progress else ""
+        # Never a bare COMMIT, which after a failed statement would roll back and report success.
+        self._session.run(f"{self._session.writing_path}; {saving}; COMMIT")
