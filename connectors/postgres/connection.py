@@ -114,8 +114,8 @@ def explain(address: Address, error: psycopg2.Error) -> WakelineError:
     )
     if state.startswith(_PASSING_STATES) or (lost and not state):
         unreachable = not state or state.startswith(("08", "57P"))
-        remedy = "Check that it is running and can be reached." if unreachable else error.diag.message_hint
-        return TransientError(f"{server}: {said}", address.scrub(remedy or ""))
+        hint = "Check that it is running and can be reached." if unreachable else error.diag.message_hint
+        return TransientError(f"{server}: {said}", address.scrub(hint or ""))
     return PipelineError(f"{server}: {said}", "See the server's log.")
 
 
