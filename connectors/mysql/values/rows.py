@@ -1,0 +1,200 @@
+"""Rows events as changes: many events of one table at once."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import replace
+
+from wakeline.connectors.changes import Op, change_schema
+from wakeline.connectors.errors import TableError
+from wakeline.connectors.mysql.values import binary_json, cells, charsets, forms, kernels
+from wakeline.connectors.mysql.values.columns import may_be_spoiled
+from wakeline.connectors.mysql.values.forms import Integers
+from wakeline.connectors.mysql.values.kernels import ABSENT, DELETES, INSERTS, NULL, PARTIAL_UPDATES, UPDATES
+from wakeline.connectors.mysql.values.table_map import TableMap, Type, damaged
+from wakeline.connectors.positions import Position
+from wakeline.connectors.schema import Table
+
+# By event type: what it does, and whether it is of version 2.
+_EVENTS = np.full((256, 2), -1)
+_EVENTS[[23, 24, 25]] = [(INSERTS, 0), (UPDATES, 0), (DELETES, 0)]
+_EVENTS[[30, 31, 32, 39]] = [(INSERTS, 1), (UPDATES, 1), (DELETES, 1), (PARTIAL_UPDATES, 1)]
+_OPS = np.array([Op.INSERT, Op.UPDATE, Op.DELETE, Op.UPDATE], np.int8)
+_UNKNOWN = -3  # in place of a length, like NULL and ABSENT
+_FULL_IMAGES = "Set binlog_row_image to FULL on the server and in every session, then load the table again."
+
+
+class RowsEvent(NamedTuple):
+    kind: int  # the event's type code; for a compressed event, that of its plain twin
+    body: bytes  # without header and checksum, and not compressed
+    table_map: TableMap
+    position: Position
+    time: int  # microseconds since 1970
+
+
+def decode(table: Table, events: Sequence[RowsEvent], before_images: bool) -> pa.Table:
+    """The changes of `events`, whose table maps fit `table`.
+
+    Besides `0` and `1`, `absent` may hold `2`: the log does not tell the value, and the row must be read again. That is
+    all that an insert lacks, JSON edits without their document, and labels that the catalog may have spoiled.
+    Raises TableError if the log does not tell which row changed, and PipelineError if an event is damaged.
+    """
+    runs = itertools.groupby(events, lambda event: event.table_map.definition)
+    parts = [_Images(table, list(run)).changes(before_images) for _, run in runs]
+    return pa.concat_tables(parts) if parts else change_schema(table).empty_table()
+
+
+class _Images:
+    """The cells of events with one layout. Row n has its old image at 2n and its new one at 2n + 1."""
+
+    def __init__(self, table: Table, events: list[RowsEvent]) -> None:
+        if not events[0].table_map.fits(table):
+            raise TableError(f"The binlog has rows of {table.id} that do not fit its columns", "Load the table again.")
+        self.table, self.layout = table, events[0].table_map.layout
+        kinds, bodies, _, self.positions, self.times = zip(*events, strict=True)
+        self.data = np.frombuffer(bytearray().join(bodies), np.uint8)
+        if len(self.data) >= 2**31:
+            raise TableError(f"A change of {table.id} takes 2 GB or more", "Leave the table out.")
+        bounds = np.empty((len(events), 4), np.int64)
+        bounds[:, 1] = np.fromiter(map(len, bodies), np.int64, len(events)).cumsum()
+        bounds[0, 0], bounds[1:, 0] = 0, bounds[:-1, 1]
+        bounds[:, 2:] = _EVENTS[np.frombuffer(bytes(kinds), np.uint8)]
+        extents = self._extents()
+        count = -1 if bounds[:, 2].min() < 0 else self._split(bounds, extents, 0)
+        if count < 0:
+            raise damaged(f"a rows event of {table.id} cannot be read")
+        self._split(bounds, extents, count)
+        self.ops = _OPS[bounds[self.owners, 2]]
+        self.columns = list(table.columns)
+        self.doubtful = [at for at in range(len(self.columns)) if not self._settle_labels(at)]
+        self.key = [table.names.index(name) for name in table.key]
+
+    def _extents(self) -> Integers:
+        scales = itertools.chain((column.scale or 0 for column in self.table.columns), itertools.repeat(0))
+        numbers = itertools.count()
+        return np.array(
+            [
+                (*cells.extent(storage, scale), next(numbers) if storage.type == Type.JSON else -1)
+                for storage, scale in zip(self.layout.storage, scales, strict=False)
+            ]
+        )
+
+    def _split(self, bounds: Integers, extents: Integers, room: int) -> int:
+        starts, lengths = (
+            np.zeros((len(extents), 2 * room), np.int32),
+            np.full((len(extents), 2 * room), ABSENT, np.int32),
+        )
+        self.starts, self.lengths = starts[: len(self.table.columns)], lengths[: len(self.table.columns)]
+        self.owners = np.empty(room, np.int64)
+        return kernels.split_events(self.data, bounds, extents, starts, lengths, self.owners)
+
+    def _settle_labels(self, at: int) -> bool:
+        """Takes labels that the catalog may have spoiled from the table map. False if that has none."""
+        column = self.columns[at]
+        if not may_be_spoiled(column):
+            return True
+        try:
+            labels = charsets.to_text(pa.array(self.layout.labels[at], pa.binary()), column.charset).to_pylist()
+        except (KeyError, UnicodeError):
+            return False
+        self.columns[at] = replace(column, labels=tuple(labels))
+        return True
+
+    def changes(self, before_images: bool) -> pa.Table:
+        self._complete_updates()
+        rows, ops = self._split_key_updates()
+        images = 2 * rows + (ops != Op.DELETE)
+        keyless = not self.table.key
+        has_before = (ops == Op.UPDATE) & (before_images or keyless)
+        if has_before.any():
+            has_before &= (self.lengths[:, 0::2] >= NULL).all(axis=0)[rows]
+        wanted = np.concatenate([images, 2 * rows[has_before]])
+        texts = [self._text(at, wanted) for at in range(len(self.columns))]
+
+        schema, count = change_schema(self.table), len(rows)
+        both = pa.StructArray.from_arrays(texts, fields=list(schema.field("row").type))
+        before = pa.nulls(count, both.type)
+        if has_before.any():
+            before = both.take(pa.array(has_before.cumsum() + (count - 1), mask=~has_before))
+        owners = self.owners[rows]
+        positions, times = pa.array(self.positions, pa.binary()).take(owners), np.array(self.times, np.int64)[owners]
+        header = [ops, positions, np.zeros(count, np.int64), times]
+        return pa.table([*header, both.slice(0, count), before, self._masks(images, ops)], schema=schema)
+
+    def _complete_updates(self) -> None:
+        """Fills new images from old ones, and refuses changes that do not say which row they are about."""
+        for at in self.doubtful:
+            spoiled = pc.match_substring(self._text(at, np.arange(2 * len(self.ops))), "?").fill_null(False)
+            self.lengths[at, spoiled.to_numpy(zero_copy_only=False)] = _UNKNOWN
+        old, new = self.lengths[:, 0::2], self.lengths[:, 1::2]
+        old_starts, new_starts = self.starts[:, 0::2], self.starts[:, 1::2]
+        new[(new_starts < 0) & (new == 0)] = ABSENT  # an empty list of JSON edits
+        new[(new_starts < 0) & (new > 0) & (old < 0)] = _UNKNOWN
+        unchanged = (new == ABSENT) & (self.ops == Op.UPDATE)
+        if unchanged.any():
+            new[unchanged], new_starts[unchanged] = old[unchanged], old_starts[unchanged]
+        for at in self.key or range(len(self.columns)):
+            lacking = ((old[at] < NULL) & (self.ops != Op.INSERT)) | ((new[at] < NULL) & (self.ops != Op.DELETE))
+            if lacking.any():
+                raise self._unidentified(at)
+
+    def _unidentified(self, at: int) -> TableError:
+        name = f"column {self.columns[at].name} of {self.table.id}"
+        if at in self.doubtful:
+            return TableError(
+                f"The catalog shows ? in a label of {name}, which may stand for another character",
+                "Set binlog_row_metadata to FULL, then load the table again.",
+            )
+        return TableError(f"The binlog leaves out {name}, which is needed to tell which row changed", _FULL_IMAGES)
+
+    def _split_key_updates(self) -> tuple[Integers, npt.NDArray[np.int8]]:
+        """The row of each change, and its operation."""
+        rows, updates = np.arange(len(self.ops)), np.flatnonzero(self.ops == Op.UPDATE)
+        moved = np.zeros(len(rows), np.bool_)
+        for at in self.key if len(updates) else ():
+            old, new = (self._raw(at, images) for images in (2 * updates, 2 * updates + 1))
+            if not old.equals(new):
+                moved[updates] |= pc.not_equal(old, new).fill_null(True).to_numpy(zero_copy_only=False)
+        if not moved.any():
+            return rows, self.ops
+        rows = np.repeat(rows, 1 + moved)
+        ops, halves = self.ops[rows], np.flatnonzero(moved[rows])
+        ops[halves[0::2]], ops[halves[1::2]] = Op.DELETE, Op.INSERT
+        return rows, ops
+
+    def _raw(self, at: int, images: Integers) -> pa.Array:
+        return kernels.gather(self.data, np.abs(self.starts[at][images]), self.lengths[at][images])
+
+    def _text(self, at: int, images: Integers) -> pa.Array:
+        column, storage = self.columns[at], self.layout.storage[at]
+        starts, lengths = self.starts[at][images], self.lengths[at][images]
+        try:
+            if storage.type != Type.JSON or not (partial := (starts < 0) & (lengths > 0)).any():
+                return cells.to_text(column, storage, self.data, starts, lengths)
+            lengths[partial] = NULL
+            documents, edits = (self._raw(at, side).to_pylist() for side in (images[partial] - 1, images[partial]))
+            edited = pa.array(list(map(binary_json.edited, documents, edits)), pa.string())
+            return pc.replace_with_mask(cells.to_text(column, storage, self.data, starts, lengths), partial, edited)
+        except (UnicodeError, pa.ArrowCapacityError) as error:
+            raise forms.unfit(column, error, self.table.id) from None
+        except ValueError as error:
+            raise damaged(f"a value in column {column.name} of {self.table.id} cannot be read ({error})") from None
+
+    def _masks(self, images: Integers, ops: npt.NDArray[np.int8]) -> pa.Array:
+        lacks = (self.lengths < NULL).any(axis=0)[images] & (ops != Op.DELETE)
+        if not lacks.any():
+            return pa.nulls(len(images), pa.string())
+        lengths = self.lengths[:, images[lacks]].T
+        unknown = (lengths == _UNKNOWN) | ((lengths == ABSENT) & (ops[lacks] == Op.INSERT)[:, None])
+        marks = (np.uint8(ord("0")) + (lengths < NULL) + unknown).ravel()
+        starts = ((lacks.cumsum() - 1) * len(self.columns)).astype(np.int32)
+        return kernels.gather(marks, starts, np.where(lacks, len(self.columns), NULL).astype(np.int32)).view(
+            pa.string()
+        )
