@@ -45,13 +45,7 @@ class HeldRows:
         if tracker.tracks.get(name) is not track:
             return None
         try:
-            changes = decode(table, events, session.settings.before_images)
-            if not table.key and changes["absent"].null_count < len(changes):
-                raise TableError(
-                    f"{table.id} has no key, and the binlog lacks parts of its rows",
-                    "Set binlog_row_image to FULL in every session, then load the table again.",
-                )
-            return complete(session, table, changes)
+            return complete(session, table, decode(table, events, session.settings.before_images))
         except SchemaMovedError:  # the values that the log lacks can no longer be read in this shape
             tracker.capture([name], events[0].position)
         except TableError as error:

@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wakeline.connectors.changes import Op, as_image, image, row_schema
+from wakeline.connectors.changes import as_image, image, row_schema
 from wakeline.connectors.compaction import group_ids
 from wakeline.connectors.mysql.source import scans
 from wakeline.connectors.mysql.source.session import Session
 from wakeline.connectors.schema import Table
 
-_ABSENT, _PRESENT = ord("1"), ord("0")
+_PRESENT, _ABSENT, _UNKNOWN = b"012"
 
 
 def complete(session: Session, table: Table, changes: pa.Table) -> pa.Table:
@@ -22,7 +22,7 @@ def complete(session: Session, table: Table, changes: pa.Table) -> pa.Table:
     filled = pc.fill_null(changes["absent"], "0" * len(table.columns)).combine_chunks()
     fixed = filled.cast(pa.binary(len(table.columns)))
     masks = np.frombuffer(fixed.buffers()[1], np.uint8)[: len(changes) * len(table.columns)].reshape(len(changes), -1)
-    wanted = (masks == _ABSENT) & (changes["op"].to_numpy() == Op.INSERT)[:, None]
+    wanted = masks == _UNKNOWN
     needy = wanted.any(axis=1)
     if not needy.any():
         return changes
@@ -36,7 +36,7 @@ def complete(session: Session, table: Table, changes: pa.Table) -> pa.Table:
     wanted &= found[:, None]
     current = current.take(pa.array(groups, mask=~(found & needy)))
     merged = [pc.if_else(wanted[:, at], current[at], rows[at]) for at in range(len(table.columns))]
-    masks = np.where(wanted, _PRESENT, masks).astype(np.uint8)
+    masks = np.where(wanted, _PRESENT, np.minimum(masks, _ABSENT)).astype(np.uint8)
     absent = pa.array(masks.view(f"S{len(table.columns)}").ravel(), mask=(masks == _PRESENT).all(axis=1))
     changes = changes.set_column(changes.schema.get_field_index("absent"), "absent", absent.cast(pa.string()))
     return changes.set_column(changes.schema.get_field_index("row"), "row", as_image(pa.table(merged, table.names)))

@@ -24,7 +24,8 @@ _INDIRECT = """
     UNION ALL SELECT event_object_schema, event_object_table FROM information_schema.triggers"""
 _WRITING_FUNCTIONS = """
     SELECT routine_name FROM information_schema.routines
-    WHERE routine_type = 'FUNCTION' AND routine_schema <> 'sys' AND sql_data_access IN ('CONTAINS SQL', 'MODIFIES SQL DATA')"""
+    WHERE routine_type = 'FUNCTION' AND routine_schema <> 'sys'
+    AND sql_data_access NOT IN ('NO SQL', 'READS SQL DATA')"""
 
 
 class Interpreter:

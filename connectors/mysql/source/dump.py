@@ -21,13 +21,14 @@ from wakeline.connectors.mysql.source.session import Session
 _BLOCK = 1 << 20
 _FULL_PACKET = 0xFFFFFF  # one of this length goes on in the next
 _END, _ERROR = 0xFE, 0xFF
+_LARGEST_REQUEST = 2**32 - 1
 
 
 class Dump:
     def __init__(self, session: Session, place: Place, reader: int) -> None:
         file, offset = place
         # The request has 32 bits for the offset. Beyond them, read the file from its start.
-        self._skip_to = offset if offset >= 2**32 else 0
+        self._skip_to = offset if offset > _LARGEST_REQUEST else 0
         self._session = start_dump(session, file, FIRST_OFFSET if self._skip_to else offset, reader)
         connection: Any = self._session.connection
         self._socket = connection._sock

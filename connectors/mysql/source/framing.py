@@ -97,7 +97,7 @@ def _frame(
             algorithm, event[size - 5] = event[size - 5], 1
             if (_crc32(event, 0, size - 4, tables) == _word(event, size - 4)) != (algorithm == 1) or algorithm > 1:
                 return found[:count], at, offset, trailer, False
-            trailer = 4 * np.int64(algorithm)
+            trailer = 4 if algorithm else 0
         elif trailer and _crc32(data, start, start + size - 4, tables) != _word(data, start + size - 4):
             return found[:count], at, offset, trailer, False
         body, end, stated = start + HEADER, start + size - trailer, _word(data, start + 13)
@@ -105,11 +105,11 @@ def _frame(
 
         if kind == ROTATE and end - body >= 8:
             offset = _word(data, body) | _word(data, body + 4) << 32
-        elif kind in (HEARTBEAT, HEARTBEAT_V2):
+        elif kind in (HEARTBEAT, HEARTBEAT_V2, MARIADB_ENCRYPTION):
             pass
         elif stated:
             offset += (stated - offset) & 0xFFFFFFFF  # the header has room for 32 bits only
-        elif kind not in (FORMAT, MARIADB_ENCRYPTION) and not flags & _ARTIFICIAL:
+        elif kind != FORMAT and not flags & _ARTIFICIAL:
             offset += size
 
         if kind == TABLE_MAP:

@@ -49,7 +49,7 @@ def _ranks(session: Session, column: Column, values: pa.Array, marks: pa.Array) 
         steps = sorted(map(weigh, distinct))
         weights = map(weigh, encoded.dictionary.to_pylist())
         ranks = [bisect_left(steps, weight) + bisect_right(steps, weight) for weight in weights]
-    return np.array(ranks, np.int64)[np.asarray(encoded.indices)]
+    return np.asarray(pa.array(ranks, pa.int64()).take(encoded.indices))
 
 
 def _weight(column: Column) -> Callable[[str], Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Iterator
 
 from wakeline.connectors.errors import PipelineError
@@ -39,7 +40,7 @@ class Assembler:
         self._size = 0  # of the held events
         self._whole = 0  # how many of them belong to whole transactions
         self._last_opening: tuple[int, bytes, int] | None = None
-        self._last_time = 0
+        self._last_time = time.time_ns() // 1000  # 0 only once a heartbeat has said that there is no more
         self._has_news = True
 
         # The transaction under way.
