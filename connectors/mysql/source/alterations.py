@@ -90,7 +90,8 @@ class _Plan:
             _place(columns, column, definition)
         if len({column.name.lower() for column in columns}) < len(columns):
             raise DoubtError
-        counter = kept.get(table.private["counter"])
+        stopped = {old.name for old, definition in defined if old and not definition.counts}
+        counter = None if table.private["counter"] in stopped else kept.get(table.private["counter"])
         notes = {**table.private, "collation": self._collation, "counter": counter and counter.name}
         new = replace(table, columns=tuple(columns), key=tuple(kept[name].name for name in table.key), private=notes)
         return Alteration(table, new, {column.name: name for name, column in kept.items()}, fills)

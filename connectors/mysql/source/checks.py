@@ -34,7 +34,7 @@ def check(session: Session) -> list[Finding]:
     account = f"{quote(user)}@{quote(host)}"
     variables = session.variables(*_SETTINGS)
     names = catalog.selected_names(session)
-    findings = [*_check_settings(session, variables), *_check_selection(session, account, names)]
+    findings = [*_check_settings(session, variables), *_check_database(session, account)]
     if variables["log_bin"] == "ON":
         findings += _check_log_access(session, account, {schema for schema, _ in names})
     for (schema, name), entry in catalog.read_tables(session, names).items():
@@ -87,7 +87,7 @@ def _check_settings(session: Session, variables: dict[str, str]) -> Iterator[Fin
         )
 
 
-def _check_selection(session: Session, account: str, names: list[catalog.Name]) -> Iterator[Finding]:
+def _check_database(session: Session, account: str) -> Iterator[Finding]:
     database = session.settings.address.path
     try:
         if database:
@@ -97,13 +97,6 @@ def _check_selection(session: Session, account: str, names: list[catalog.Name]) 
             raise
         grant = f"GRANT SELECT ON {quote(database)}.* TO {account}"
         yield Finding(f"The user may not read the database {database}", "Grant it that privilege.", (grant,))
-        return
-    if not names:
-        wanted = ", ".join(session.settings.tables) or f"{database}.*"
-        yield Finding(
-            f"No table that the user can see matches {wanted}",
-            "Check the database in the URL, source.tables, source.exclude and the user's privileges.",
-        )
 
 
 def _check_log_access(session: Session, account: str, schemas: set[str]) -> Iterator[Finding]:

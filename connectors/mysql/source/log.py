@@ -9,19 +9,19 @@ from wakeline.connectors.errors import TransientError
 from wakeline.connectors.mysql.source import events, relocation
 from wakeline.connectors.mysql.source.bookmark import Bookmark, file_number, position_of
 from wakeline.connectors.mysql.source.dump import Dump
+from wakeline.connectors.mysql.source.replica import SILENCE_SECONDS
 from wakeline.connectors.mysql.source.session import Session
 from wakeline.connectors.mysql.source.tracking import Tracker
 from wakeline.connectors.mysql.source.transactions import Assembler
 from wakeline.connectors.positions import Cursor, Position
 from wakeline.connectors.source import Followed, LogBatch, SourceSettings
 
-_PATIENCE = 25
 _LONGEST_GATHERING = 0.5  # so that the cursor moves through a backlog of other tables' changes too
 
 
 class Binlog:
     def __init__(self, settings: SourceSettings, bookmark: Bookmark, known: dict[str, Followed]) -> None:
-        self._session = session = Session(settings, bookmark, _PATIENCE)
+        self._session = session = Session(settings, bookmark, SILENCE_SECONDS)
         self._released = bookmark.file, bookmark.offset
         with session.working():
             session.require_origin()
@@ -30,17 +30,27 @@ class Binlog:
             self._assembler = Assembler(bookmark, self._tracker)
             self._dump = Dump(session, self._released, settings.server_id or bookmark.reader)
         self._batches: Iterator[LogBatch] = self._assembler.flush()
+        self._has_failed = False
 
     def read(self, timeout: float) -> LogBatch | None:
-        deadline = time.monotonic() + timeout
+        if self._has_failed:  # going on would pass over the events that were in hand
+            raise TransientError("The binlog connection has failed", "Follow the log again from the last cursor.")
+        self._has_failed = True
         with self._session.working():
             try:
-                while (batch := next(self._batches, None)) is None:
-                    self._batches = self._gather(max(0.0, deadline - time.monotonic()))
-                    if (batch := next(self._batches, None)) or time.monotonic() >= deadline:
-                        break
+                batch = self._next_batch(time.monotonic() + timeout)
             except events.MALFORMED as error:
                 raise events.damaged(f"an event after {self._assembler.bookmark.label} is malformed") from error
+        self._has_failed = False
+        return batch
+
+    def _next_batch(self, deadline: float) -> LogBatch | None:
+        batch = next(self._batches, None)
+        while batch is None:
+            self._batches = self._gather(max(0.0, deadline - time.monotonic()))
+            batch = next(self._batches, None)
+            if time.monotonic() >= deadline:
+                break
         return batch
 
     def _gather(self, timeout: float) -> Iterator[LogBatch]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import pymysql
@@ -43,7 +43,6 @@ class Session:
         except BaseException:
             self.close()
             raise
-        self._last_used = time.monotonic()
 
     @property
     def connection(self) -> Connection:
@@ -61,13 +60,14 @@ class Session:
     def rows(self, sql: str, *parameters: Any) -> list[tuple[Any, ...]]:
         with self.connection.cursor() as cursor:
             cursor.execute(sql, parameters or None)
+            self._last_used = time.monotonic()
             return list(cursor.fetchall())
 
-    def rows_if_allowed(self, sql: str) -> list[tuple[Any, ...]] | None:
+    def rows_if_allowed(self, sql: str, denied: Container[int] = DENIED) -> list[tuple[Any, ...]] | None:
         try:
             return self.rows(sql)
         except pymysql.Error as error:
-            if error_code(error) in DENIED:
+            if error_code(error) in denied:
                 return None
             raise
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from wakeline.connectors.errors import TransientError
 from wakeline.connectors.mysql.source.bookmark import Place, position_of
-from wakeline.connectors.mysql.source.session import Session
+from wakeline.connectors.mysql.source.session import DENIED, Session
 from wakeline.connectors.positions import Watermark
 from wakeline.connectors.source import Moment
 
@@ -22,6 +22,7 @@ _PATIENCE = 20.0
 _TRIES_FOR_EXACTNESS = 4
 _TIME_FOR_EXACTNESS = 0.05
 _EVENTS_TO_COUNT = 5000
+_XA_REFUSED = 1401  # how MySQL 8 reports the missing privilege
 
 
 def open_snapshot(session: Session, hook: Hook | None = None) -> tuple[Watermark, Watermark]:
@@ -46,7 +47,8 @@ def visible_end(session: Session) -> Place:
 
 def prepared_transactions(session: Session) -> set[str] | None:
     """The XA transactions that await their commit, or None without the privilege to see them."""
-    rows = session.rows_if_allowed("XA RECOVER FORMAT = 'SQL'" if session.mariadb else "XA RECOVER CONVERT XID")
+    sql = "XA RECOVER FORMAT = 'SQL'" if session.mariadb else "XA RECOVER CONVERT XID"
+    rows = session.rows_if_allowed(sql, {*DENIED, _XA_REFUSED})
     return None if rows is None else {f"XA {format_id} {length} {data!s}" for format_id, length, _, data in rows}
 
 
