@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import secrets
 import shutil
 import sys
 import tempfile
@@ -88,14 +89,16 @@ def _join(address: str) -> None:
 def _start_private(folder: Path, processes: int) -> None:
     # With this file in its home folder, Ray does not ask cloud metadata addresses where it runs.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    token = folder / ".ray" / "auth_token"  # or Ray makes one, and says so on our terminal
+    token.parent.mkdir(mode=0o700)
+    token.touch(mode=0o600)
+    token.write_text(secrets.token_hex(32))
     with _environment({"HOME": str(folder)}), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         import ray
         from ray._private import ray_constants
 
         ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before the environment was set
-        logger = logging.getLogger("ray")
-        logger.handlers, logger.propagate = [logging.FileHandler(folder / "driver.log", delay=True)], False
         ray.init(
             "local",
             namespace="wakeline",
@@ -104,7 +107,7 @@ def _start_private(folder: Path, processes: int) -> None:
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
             log_to_driver=False,
-            configure_logging=False,
+            logging_level=logging.ERROR,
             _node_ip_address=_LOOPBACK,
             _temp_dir=str(folder),
         )

@@ -38,6 +38,7 @@ class Lane:
         self.staged: list[Outcome] = []  # until a commit adds them
         self.reports: list[Report] = []  # of the splits that the sink has
         self.is_loaded = False  # they leave no gap
+        self.end_of_load: Position = b""  # it cannot stream before this
         self.window: deque[Segment] = deque()  # applied while a snapshot is under way
         self.must_reload = False
         self.refuses_alteration = False
@@ -58,16 +59,16 @@ class Lane:
         snapshots = self.is_streaming and progress and progress.requests and not progress.paused
         return not self.error and bool(self.is_loading or self.recapture or self.requests or snapshots)
 
-    @property
-    def end_of_load(self) -> Position:
-        return max(report.high.position for report in self.reports)
-
     def segments(self) -> Iterator[Segment]:
         return (entry.item for entry in self.entries if isinstance(entry.item, Segment))
 
     def add_reports(self, reports: list[Report]) -> None:
         self.reports += reports
         self.is_loaded = not gaps(report.split for report in self.reports)
+        if self.is_loaded:
+            # Entries that were joined while it loaded may span the cuts of other tables, so those come first too.
+            ends = [*(report.high.position for report in self.reports), *(e.cut.position for e in self.entries)]
+            self.end_of_load = max(ends)
 
     def backlog(self) -> Backlog:
         entries = [

@@ -11,6 +11,8 @@ from wakeline.actors.protocol.lane import Lane, is_data
 from wakeline.actors.protocol.progress import Entry, Segment
 from wakeline.connectors.positions import Position
 
+TABLES_PER_DDL = 50  # PostgreSQL holds a lock for each until the commit
+
 
 def stream(lanes: Iterable[Lane], budget: int) -> list[Step]:
     """Takes all streaming tables to one cut, short of any table's barrier: whole transactions, across tables."""
@@ -39,15 +41,19 @@ def catch_up(lanes: Iterable[Lane], frontier: Position, budget: int) -> list[Ste
     return steps
 
 
-def may_join(lane: Lane, frontier: Position, applied: Position) -> bool:
-    """Whether a table has passed its largest watermark, and stands where the streaming tables do.
+def can_reach(lane: Lane, frontier: Position, floor: Position) -> bool:
+    """Whether a loaded table could be brought exactly to where the streaming ones stand, past all its watermarks.
 
-    Those were last written at `applied`, and are unchanged from there to `frontier`.
+    After a restart the sink's streaming tables may be as far on as `floor`, ahead of the log.
     """
-    if not lane.is_loading or not lane.is_loaded or lane.barrier():
+    if not lane.progress or not lane.is_loading or not lane.is_loaded or lane.barrier():
         return False
-    goal = max(lane.end_of_load, applied)
-    return frontier >= goal and all(segment.first > goal for segment in lane.segments())
+    return frontier >= max(lane.end_of_load, lane.progress.cursor.position, floor)
+
+
+def join(lanes: Iterable[Lane], frontier: Position, floor: Position) -> list[Step]:
+    level = (lane for lane in lanes if not lane.entries or lane.entries[0].cut.position > frontier)
+    return [lane.end_step() for lane in level if can_reach(lane, frontier, floor)][:TABLES_PER_DDL]
 
 
 def _furthest_cut(entries: Sequence[Entry], budget: int) -> Position:

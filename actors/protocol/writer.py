@@ -43,6 +43,7 @@ from wakeline.actors.protocol.messages import (
 from wakeline.actors.protocol.policy import COORDINATOR, ENUMERATOR, LOG_READER, Policy
 from wakeline.actors.protocol.progress import Backlog, Entry, Item, Request, Segment, WriterState
 from wakeline.actors.protocol.recovery import WriterStart
+from wakeline.actors.protocol.scheduling import can_reach
 from wakeline.connectors.errors import PipelineError, TableError
 from wakeline.connectors.positions import Position, Watermark
 from wakeline.connectors.source import Broken, Captured, Dropped
@@ -61,9 +62,11 @@ class Writer(Machine):
         self._changed = set(self._lanes)
         self._intake = Intake(start.cursor, policy.segment_size)
         self._holdings = Holdings(f"{generation}-{name}", self._do)
-        self._cut = self._frontier = start.cursor  # the lanes have all up to the cut, and streaming ones have applied
-        streaming = [lane.progress for lane in self._lanes.values() if lane.progress and lane.is_streaming]
-        self._applied = max((progress.cursor.position for progress in streaming), default=b"")
+        streaming = [(lane, lane.progress) for lane in self._lanes.values() if lane.progress and lane.is_streaming]
+        behind = [progress.cursor for lane, progress in streaming if lane.entries]
+        self._cut = start.cursor  # the lanes have all up to here
+        self._frontier = min([start.cursor, *behind], key=lambda at: at.position)  # and streaming ones have applied it
+        self._floor = max((progress.cursor.position for _, progress in streaming), default=b"")
         self._on_spark, self._in_actors = start.rows_on_spark, start.rows_in_actors
         self._commit: Commit | None = None
         self._backfills: list[Outcome] = []
@@ -97,7 +100,8 @@ class Writer(Machine):
                 self._on_refused(self._touch(table), error)
             case Spilled(file):
                 self._holdings.spilled(file)
-            case Checkpointed():
+            case Checkpointed() if all(self._is_current(outcome.job) for outcome in self._backfills):
+                # The backfill of a load that was given up may still read files that are free.
                 self._holdings.checkpoint_ended()
             case Flush():
                 self._cut_off()
@@ -111,7 +115,9 @@ class Writer(Machine):
         self._active = {lane.name: lane for lane in lanes}
         for lane in lanes:
             self._notice_breakage(lane)
-        if not any(lane.is_streaming and lane.entries for lane in lanes):
+        # The frontier waits for a table that is about to join, which under steady writes would never get there.
+        frontier = self._frontier.position
+        if not any(lane.entries if lane.is_streaming else can_reach(lane, frontier, self._floor) for lane in lanes):
             self._frontier = self._cut
         self._start_backfills(lanes)
         if not self._commit:
@@ -312,7 +318,7 @@ class Writer(Machine):
         return steps
 
     def _joins(self, lanes: list[Lane]) -> list[Step]:
-        return [lane.end_step() for lane in lanes if scheduling.may_join(lane, self._frontier.position, self._applied)]
+        return scheduling.join(lanes, self._frontier.position, self._floor)
 
     def _catch_up(self, lanes: list[Lane]) -> list[Step]:
         return scheduling.catch_up(lanes, self._frontier.position, self._policy.commit_size)
@@ -331,7 +337,7 @@ class Writer(Machine):
             except TableError as error:
                 self._fail(lane, str(error))
         kinds = [tuple(map(type, step.actions)) for step in steps]
-        return [step for step, kind in zip(steps, kinds, strict=True) if kind == kinds[0]][:_TABLES_PER_DDL]
+        return [step for step, kind in zip(steps, kinds, strict=True) if kind == kinds[0]][: scheduling.TABLES_PER_DDL]
 
     def _splits(self, lanes: list[Lane]) -> list[Step]:
         due = self._is_due(self._splits_at)
@@ -380,7 +386,6 @@ class Writer(Machine):
             self._direct(lane, afresh=rows_moved or bool(lane.job and lane.job.table is not step.progress.table))
         if self._streamed_last:
             self._frontier = max((step.progress.cursor for step in steps), key=lambda cursor: cursor.position)
-            self._applied = max(self._applied, self._frontier.position)
 
     def _on_done(self, lane: Lane, action: commits.Action) -> None:
         match action:
@@ -494,9 +499,6 @@ class Writer(Machine):
         self._holdings.checkpoint_began()
         tables = {name: lane.backlog() for name, lane in self._lanes.items()}
         return msgspec.msgpack.encode(WriterState(self._cut, tables, self._on_spark, self._in_actors))
-
-
-_TABLES_PER_DDL = 50  # PostgreSQL holds a lock for each until the commit
 
 
 def _is_flushed(lane: Lane, flush: Flush, cut: Position) -> bool:
