@@ -27,45 +27,45 @@ _PATH_LEG = re.compile(r'\.("(?:[^"\\]|\\.)*")|\.([^.\["]+)|\[(\d+|last(?:-\d+)?
 _MALFORMED = (IndexError, KeyError, TypeError, struct.error, UnicodeError, RecursionError)
 
 
-def parse(data: bytes) -> Node:
-    if not data:  # what a NOT NULL column holds when it was given nothing
-        return "null"
+def to_text(document: bytes, edits: bytes, before_8: bool) -> str:
+    """`edits` are those of a partial update. `before_8` is for MySQL 5.7, which prints a whole double without `.0`."""
     try:
-        return _Document(data).value(data[0], 1)
+        root, reader = [_parse(document, before_8)], Reader(edits)
+        while reader.more:
+            _edit(root, reader)
+        return _print(root[0])
     except _MALFORMED:
-        raise ValueError("malformed JSON") from None
+        raise ValueError("malformed JSON, or an edit that does not fit it") from None
 
 
-def to_text(node: Node) -> str:
+def _parse(data: bytes, before_8: bool = False) -> Node:
+    # A NOT NULL column that was given nothing has no bytes.
+    return _Document(data, before_8).value(data[0], 1) if data else "null"
+
+
+def _print(node: Node) -> str:
     if isinstance(node, str):
         return node
     if isinstance(node, list):
-        return "[" + ", ".join(map(to_text, node)) + "]"
-    return "{" + ", ".join([f"{encode_basestring(key)}: {to_text(value)}" for key, value in node.items()]) + "}"
+        return "[" + ", ".join(map(_print, node)) + "]"
+    return "{" + ", ".join([f"{encode_basestring(key)}: {_print(value)}" for key, value in node.items()]) + "}"
 
 
-def edited(document: bytes, edits: bytes) -> str:
-    """The text of `document` after a partial update."""
-    root, reader = [parse(document)], Reader(edits)
-    try:
-        while reader.more:
-            operation, path = reader.integer(1), reader.counted().decode()
-            parent, leg = _follow(root, path)
-            if operation == _REMOVE:
-                del parent[leg]
-            elif operation == _REPLACE and (isinstance(parent, list) or leg in parent):
-                parent[leg] = parse(reader.counted())
-            elif operation == _INSERT and isinstance(parent, list):
-                parent.insert(leg, parse(reader.counted()))
-            elif operation == _INSERT:
-                parent[leg] = parse(reader.counted())
-                for key in sorted(parent, key=lambda key: (len(key.encode()), key.encode())):
-                    parent[key] = parent.pop(key)
-            else:
-                raise KeyError(leg)
-        return to_text(root[0])
-    except _MALFORMED:
-        raise ValueError("a JSON edit does not fit its document") from None
+def _edit(root: list[Node], reader: Reader) -> None:
+    operation, path = reader.integer(1), reader.counted().decode()
+    parent, leg = _follow(root, path)
+    if operation == _REMOVE:
+        del parent[leg]
+    elif operation == _REPLACE and (isinstance(parent, list) or leg in parent):
+        parent[leg] = _parse(reader.counted())
+    elif operation == _INSERT and isinstance(parent, list):
+        parent.insert(leg, _parse(reader.counted()))
+    elif operation == _INSERT:
+        parent[leg] = _parse(reader.counted())
+        for key in sorted(parent, key=lambda key: (len(key.encode()), key.encode())):  # the server's order
+            parent[key] = parent.pop(key)
+    else:
+        raise KeyError(leg)
 
 
 def _follow(root: list[Node], path: str) -> tuple[Any, Any]:
@@ -89,8 +89,8 @@ def _follow(root: list[Node], path: str) -> tuple[Any, Any]:
 
 
 class _Document:
-    def __init__(self, data: bytes) -> None:
-        self.data = data
+    def __init__(self, data: bytes, before_8: bool) -> None:
+        self.data, self.before_8 = data, before_8
         self.unread = len(data)  # offsets that overlap could else make a few bytes into endless work
 
     def value(self, kind: int, at: int) -> Node:
@@ -103,7 +103,8 @@ class _Document:
         if kind == _LITERAL:
             return _LITERALS[self.data[at]]
         if kind == _DOUBLE:
-            return _double(struct.unpack_from("<d", self.data, at)[0])
+            text = _double(struct.unpack_from("<d", self.data, at)[0])
+            return text.removesuffix(".0") if self.before_8 else text
         if kind == _OPAQUE:
             return _opaque(self.data[at], self._counted(at + 1))
         raise KeyError(kind)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wakeline.connectors.mysql.values import binary_json, charsets, digits, forms
+from wakeline.connectors.mysql.values import charsets, digits, forms
 from wakeline.connectors.mysql.values.columns import base_type
 from wakeline.connectors.mysql.values.forms import Bytes
 from wakeline.connectors.mysql.values.kernels import NULL, Cells, gather, gather_fixed, validity
@@ -38,15 +38,13 @@ def extent(storage: Storage, scale: int) -> tuple[int, int, int]:
 
 
 def to_text(column: Column, storage: Storage, data: Bytes, starts: Cells, lengths: Cells) -> pa.Array:
+    """For any type but MySQL's binary JSON."""
     fixed_size, _, _ = extent(storage, column.scale or 0)
     if fixed_size:
         return _from_fixed(column, storage.type, gather_fixed(data, starts, lengths, fixed_size), lengths)
     if storage.type == Type.CHAR and column.kind != Kind.TEXT:  # the log leaves trailing zero bytes out
         return _from_binary(column, gather_fixed(data, starts, lengths, storage.size), lengths)
     values = gather(data, starts, lengths)
-    if storage.type == Type.JSON:
-        texts = [None if v is None else binary_json.to_text(binary_json.parse(v)) for v in values.to_pylist()]
-        return pa.array(texts, pa.string())
     if storage.type in (Type.COMPRESSED_BLOB, Type.COMPRESSED_VARCHAR):
         values = pa.array([value and _inflate(value) for value in values.to_pylist()], pa.binary())
     if column.kind not in (Kind.TEXT, Kind.JSON):

@@ -47,9 +47,7 @@ DIFFERENCES = {
         d8:544,574,545,575,546,576,547,577,548,578,549,579,54a,57a,54b,57b,54c,57c
         ea:54d,57d,54e,57e,54f,57f,550,580,551,581,552,582,553,583,554,584,555,585 fc:556,586,2019,27
     """,
-    "big5": """
-        a15a:fffd a1c3:fffd a1c5:fffd a1fe:fffd a240:fffd a2cc:fffd a2ce:fffd f9d6:7881,92b9,88cf,58bb,6052,7ca7,5afa
-    """,
+    "big5": "f9d6:7881,92b9,88cf,58bb,6052,7ca7,5afa",
     "cp866": "fc:207f,b2",
     "dec8": "a8:a4 d7:152 dd:178 f7:153 fd:ff",
     "eucjpms": """
@@ -79,7 +77,6 @@ DIFFERENCES = {
     "latin1": "81:81 8d:8d 8f:8f-90 9d:9d",
     "sjis": "815f:5c",
     "swe7": "40:c9 5b:c4,d6,c5,dc 60:e9 7b:e4,f6,e5,fc",
-    "tis620": "a0:fffd db:fffd,fffd,fffd,fffd fc:fffd,fffd,fffd,fffd",
     "ujis": """
         a1c0:5c f5a1:e000-e05d f6a1:e05e-e0bb f7a1:e0bc-e119 f8a1:e11a-e177 f9a1:e178-e1d5 faa1:e1d6-e233 fba1:e234-e291
         fca1:e292-e2ef fda1:e2f0-e34d fea1:e34e-e3ab 8ff5a1:e3ac-e409 8ff6a1:e40a-e467 8ff7a1:e468-e4c5 8ff8a1:e4c6-e523
@@ -89,6 +86,7 @@ DIFFERENCES = {
 
 # Codes that the codec reads and the servers do not.
 UNASSIGNED = {
+    "big5": "a15a a1c3 a1c5 a1fe a240 a2cc a2ce",
     "cp1256": "8a 8f 98 9a 9f aa c0 ff",
     "cp932": "80 a0 fd-ff",
     "dec8": "a4 a6 ac-af b4 b8 be d0 de f0 fe-ff",

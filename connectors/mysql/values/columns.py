@@ -91,7 +91,7 @@ def character_bytes(charset: str | None) -> int:
 def may_be_spoiled(column: Column) -> bool:
     """Whether a `?` in a label may be the catalog's stand-in for a character beyond U+FFFF, or for a raw byte."""
     exposed = character_bytes(column.charset) == 4 or column.charset in (None, "binary")
-    return exposed and not column.private.get("true_labels") and any("?" in label for label in column.labels)
+    return exposed and any("?" in label for label in column.labels)
 
 
 def quote(name: str) -> str:

@@ -86,8 +86,9 @@ def split_events(
 ) -> int:
     """Counts the rows of rows events, and finds the cells of as many as `owners` holds. Negative if one is damaged.
 
-    Each of `events` is its start, its end, what it does, and whether it is of version 2. Each of `layout` is a column's
-    fixed size, the size of its length prefix, the most that prefix may say, and its number among the JSON columns or -1.
+    Each of `events` is its start, its end, what it does, and whether it is of version 2.
+    Each of `layout` is a column's fixed size, the size of its length prefix, the most that prefix may say,
+    and its number among the JSON columns or -1.
     Row n has its old image at 2n and its new one at 2n + 1. The start of a list of JSON edits is stored negated.
     """
     width, row = len(layout), 0

@@ -174,18 +174,29 @@ class _Images:
 
     def _text(self, at: int, images: Integers) -> pa.Array:
         column, storage = self.columns[at], self.layout.storage[at]
-        starts, lengths = self.starts[at][images], self.lengths[at][images]
         try:
-            if storage.type != Type.JSON or not (partial := (starts < 0) & (lengths > 0)).any():
-                return cells.to_text(column, storage, self.data, starts, lengths)
-            lengths[partial] = NULL
-            documents, edits = (self._raw(at, side).to_pylist() for side in (images[partial] - 1, images[partial]))
-            edited = pa.array(list(map(binary_json.edited, documents, edits)), pa.string())
-            return pc.replace_with_mask(cells.to_text(column, storage, self.data, starts, lengths), partial, edited)
+            if storage.type == Type.JSON:
+                return self._json(at, images)
+            text = cells.to_text(column, storage, self.data, self.starts[at][images], self.lengths[at][images])
         except (UnicodeError, pa.ArrowCapacityError) as error:
             raise forms.unfit(column, error, self.table.id) from None
         except ValueError as error:
             raise damaged(f"a value in column {column.name} of {self.table.id} cannot be read ({error})") from None
+        if self.table.engine == "mariadb" and storage.type in (Type.FLOAT, Type.DOUBLE):
+            return pc.if_else(pc.equal(text, "-0"), "0", text)  # it prints no zero with a sign
+        return text
+
+    def _json(self, at: int, images: Integers) -> pa.Array:
+        partial = (self.starts[at][images] < 0) & (self.lengths[at][images] > 0)
+        documents = self._raw(at, images - partial).to_pylist()  # edits apply to the old image
+        edits = iter(self._raw(at, images[partial]).to_pylist())
+        texts = [
+            None
+            if document is None
+            else binary_json.to_text(document, next(edits) if edited else b"", self.layout.before_8)
+            for document, edited in zip(documents, partial.tolist(), strict=True)
+        ]
+        return pa.array(texts, pa.string())
 
     def _masks(self, images: Integers, ops: npt.NDArray[np.int8]) -> pa.Array:
         lacks = (self.lengths < NULL).any(axis=0)[images] & (ops != Op.DELETE)

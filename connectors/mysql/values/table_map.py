@@ -25,6 +25,7 @@ class Type(IntEnum):
 BLOBS = (Type.BLOB, Type.COMPRESSED_BLOB, Type.VECTOR, Type.JSON, Type.GEOMETRY)
 STRINGS = (Type.CHAR, Type.VARCHAR, Type.COMPRESSED_VARCHAR)
 _ONE_BYTE_OF_METADATA = (*BLOBS, Type.FLOAT, Type.DOUBLE, Type.TIMESTAMP, Type.DATETIME, Type.TIME)
+_ALWAYS_ANNOTATED = (Type.TINYINT, Type.SMALLINT, Type.MEDIUMINT, Type.INT, Type.BIGINT, Type.BLOB, *STRINGS)
 _BLOB_PREFIXES = {"tiny": 1, "": 2, "medium": 3, "long": 4}
 _FIXED_BYTES = {"uuid": 16, "inet6": 16, "inet4": 4}
 _HIDDEN_HASH = re.compile(r"DB_ROW_HASH_\d+")
@@ -55,7 +56,7 @@ class TableMap:
 
     def fits(self, table: Table) -> bool:
         """Whether the rows that follow have the columns of `table`, as far as the event says."""
-        storage, names, _ = self.layout
+        storage, names = self.layout.storage, self.layout.names
         count = len(table.columns)
         if len(storage) < count or not all(map(_stores, storage, table.columns)):
             return False
@@ -69,6 +70,7 @@ class Layout(NamedTuple):
     storage: tuple[Storage, ...]
     names: tuple[str, ...]  # with FULL metadata only, as are
     labels: dict[int, list[bytes]]  # those of each ENUM and SET, by column number, in the column's character set
+    before_8: bool  # it lacks what MySQL 8 always says of an integer or a string
 
 
 def damaged(what: str) -> PipelineError:
@@ -93,6 +95,7 @@ def _read_layout(definition: bytes) -> Layout:
         types, metadata = reader.counted(), Reader(reader.counted())
         storage = tuple(_read_storage(Type(code), metadata) for code in types)
         reader.take((len(types) + 7) // 8)
+        before_8 = not reader.more and any(each.type in _ALWAYS_ANNOTATED for each in storage)
         names, labels = [], {}
         while reader.more:
             field, content = reader.integer(1), Reader(reader.counted())
@@ -106,7 +109,7 @@ def _read_layout(definition: bytes) -> Layout:
             raise ValueError("its parts disagree")
     except ValueError as error:
         raise damaged(f"a table map cannot be read ({error})") from None
-    return Layout(storage, tuple(names), labels)
+    return Layout(storage, tuple(names), labels, before_8)
 
 
 def _read_storage(code: Type, metadata: Reader) -> Storage:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import calendar
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pymysql.constants import ER
+from pymysql.constants import ER, FIELD_TYPE
 
 from wakeline.connectors.errors import TableError
 from wakeline.connectors.mysql.values import charsets, forms
@@ -50,12 +49,11 @@ def fetch(connection: Any, sql: str, columns: Sequence[Column]) -> Iterator[pa.T
     connection.query(sql, unbuffered=True)
     result, names = connection._result, [column.name for column in columns]
     try:
-        unconverted = [field.charsetnr == _BINARY_COLLATION for field in result.fields]
         for batch in _batches(connection):
             if not result.unbuffered_active and result.warning_count:
                 _refuse_cut_values(connection)
                 result.warning_count = 0
-            yield pa.table([_canonical(*each) for each in zip(columns, batch, unconverted, strict=True)], names=names)
+            yield pa.table([_canonical(*each) for each in zip(columns, batch, result.fields, strict=True)], names=names)
         if result.warning_count:
             _refuse_cut_values(connection)
     finally:
@@ -87,11 +85,11 @@ def _refuse_cut_values(connection: Any) -> None:
             raise TableError(f"The server withheld a value: {message}", "Raise its max_allowed_packet.")
 
 
-def _canonical(column: Column, values: pa.Array, unconverted: bool) -> pa.Array:
+def _canonical(column: Column, values: pa.Array, field: Any) -> pa.Array:
     try:
         if column.kind in _BYTE_KINDS:
             return forms.bytes_text(values)
-        text = charsets.to_text(values, column.charset if unconverted else None)
+        text = charsets.to_text(values, column.charset if field.charsetnr == _BINARY_COLLATION else None)
     except (UnicodeError, pa.ArrowCapacityError) as error:
         raise forms.unfit(column, error) from None
     match column.kind:
@@ -103,11 +101,18 @@ def _canonical(column: Column, values: pa.Array, unconverted: bool) -> pa.Array:
             return pc.binary_join_element_wise(text, "+00", "")
         case Kind.TEXT if base_type(column) == "char":  # padded under PAD_CHAR_TO_FULL_LENGTH
             return forms.without_padding(text)
+        case Kind.JSON if field.type_code == FIELD_TYPE.JSON and forms.contents(text)[1].min(initial=32) < 32:
+            # MySQL 5.7 leaves these two bare, which is not JSON.
+            return pc.replace_substring(pc.replace_substring(text, "\n", "\\n"), "\x1f", "\\u001f")
     return text
 
 
 def literal(column: Column, value: str | None) -> str:
-    """SQL for a canonical value, which compares with the column in the order of its index under any sql_mode."""
+    """SQL for a canonical value, which compares with the column in the order of its index.
+
+    It holds under any sql_mode, but for zero and invalid dates. MySQL has no spelling of those that compares rightly
+    without ALLOW_INVALID_DATES, or with NO_ZERO_DATE or NO_ZERO_IN_DATE.
+    """
     if value is None:
         return "NULL"
     try:
@@ -124,8 +129,7 @@ def _literal(column: Column, value: str) -> str:
         case Kind.INTEGER | Kind.DECIMAL | Kind.YEAR:
             return _checked(r"-?\d+(\.\d+)?", value)
         case Kind.FLOAT | Kind.DOUBLE:
-            number = pa.scalar(value).cast(pa.float32() if column.kind == Kind.FLOAT else pa.float64()).as_py()
-            return _checked(r"[-+.\de]+", f"{number:.17e}")
+            return _float(column, value)
         case Kind.BITS:
             return str(int(value, 2))
         case Kind.ENUM:
@@ -133,7 +137,7 @@ def _literal(column: Column, value: str) -> str:
         case Kind.SET:
             return str(sum(1 << column.labels.index(label) for label in value.split(","))) if value else "0"
         case Kind.DATE | Kind.DATETIME | Kind.INSTANT:
-            return _moment(_checked(r"\d{4}-\d\d-\d\d( [\d:.]+)?", value.removesuffix("+00")))
+            return "'" + _checked(r"\d{4}-\d\d-\d\d( [\d:.]+)?", value.removesuffix("+00")) + "'"
         case Kind.DURATION:
             return "TIME'" + _checked(r"-?[\d:.]+", value) + "'"
         case kind if kind in _BYTE_KINDS:
@@ -144,11 +148,14 @@ def _literal(column: Column, value: str) -> str:
     return f"{sql} COLLATE {quote(column.collation)}" if column.charset and column.collation else sql
 
 
-def _moment(value: str) -> str:
-    year, month, day = map(int, value[:10].split("-"))
-    if year and 1 <= month <= 12 and 1 <= day <= calendar.monthrange(year, month)[1]:
-        return f"'{value}'"
-    return re.sub("[- :]", "", value)  # as a string, a strict sql_mode would refuse it
+def _float(column: Column, value: str) -> str:
+    number = pa.scalar(value).cast(pa.float32() if column.kind == Kind.FLOAT else pa.float64()).as_py()
+    sql = _checked(r"[-+.\de]+", f"{number:.17e}")
+    sizes = re.search(r"\((\d+),(\d+)\)", column.native)
+    if sizes and abs(number) > 10.0 ** (int(sizes[1]) - int(sizes[2])) - 10.0 ** -int(sizes[2]):
+        # The largest FLOAT(M,D) may round to beyond its own range, and MySQL takes no row to equal such a constant.
+        return f"IF(RAND() < 2, {sql}, 0e0)"
+    return sql
 
 
 def _checked(pattern: str, value: str) -> str:
