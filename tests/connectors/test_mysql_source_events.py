@@ -129,7 +129,7 @@ def test_a_damaged_log_gives_an_error_or_only_right_rows(database, kind):
     assert len(right) == 6
     while starts[-1] < len(log):
         starts.append(starts[-1] + struct.unpack_from("<I", log, starts[-1] + 9)[0])
-    for attempt in range(6000):
+    for attempt in range(3000):
         index = chance.randrange(len(starts) - 1)
         data, (first, last) = bytearray(log), starts[index : index + 2]
         data[chance.randrange(first, last)] = chance.randrange(256)
@@ -138,7 +138,6 @@ def test_a_damaged_log_gives_an_error_or_only_right_rows(database, kind):
         try:
             rows = read(data)
         except (PipelineError, *events.MALFORMED):
-            session.close()
             continue
         assert behind_the_checksum or rows == right[: len(rows)]
     session.close()

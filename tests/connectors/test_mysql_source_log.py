@@ -6,7 +6,7 @@ import pytest
 from tests.connectors.mysql_source_mirror import Mirror, make_source, run
 from tests.databases import Database, eventually
 from wakeline.connectors.errors import PipelineError, TransientError
-from wakeline.connectors.mysql.source import transactions, xa
+from wakeline.connectors.mysql.source import dump, replica, transactions, xa
 from wakeline.connectors.positions import KeyRange
 
 every_kind = pytest.mark.parametrize("kind", ["mysql", "mysql-stock", "mariadb"])
@@ -231,7 +231,7 @@ def test_a_log_that_was_purged_reset_or_is_another_servers_is_refused(database, 
 def test_after_a_failover_the_log_goes_on_by_gtid(database, kind):
     db = database(kind, private=True)
     other = database(kind, private=True, options=["--log-slave-updates"])
-    replica, primary = Database(other.server, db.name), db.server
+    standby, primary = Database(other.server, db.name), db.server
     if kind == "mariadb":
         other.sql("RESET MASTER")
         change = "MASTER TO MASTER_HOST='{}', MASTER_PORT={}, MASTER_USER='admin', MASTER_PASSWORD='{}'"
@@ -249,12 +249,12 @@ def test_after_a_failover_the_log_goes_on_by_gtid(database, kind):
             mirror.check()
             cursors.append(mirror.cursor)
         with pytest.raises(PipelineError, match="server"):
-            mirror.resume(address=replica.address)
+            mirror.resume(address=standby.address)
         db.sql("INSERT INTO t VALUES (2); CREATE TABLE last (v int)")
         other.sql("START REPLICA")
         eventually(lambda: other.sql("SELECT 1 FROM information_schema.tables WHERE table_name = 'last'"))
         primary.kill()
-        replica.sql("STOP REPLICA; FLUSH BINARY LOGS; XA COMMIT 'a'; INSERT INTO t VALUES (3)")
+        standby.sql("STOP REPLICA; FLUSH BINARY LOGS; XA COMMIT 'a'; INSERT INTO t VALUES (3)")
         mirror.resume()
         assert mirror.check() == {"last": ["Captured"]}
         assert mirror.values("t") == [("1",), ("1",), ("2",), ("3",), ("9",)]
@@ -298,3 +298,23 @@ def test_an_early_xa_transaction_that_the_user_could_not_see_makes_tables_reload
     with Mirror(db, address=dataclasses.replace(db.address, user=db.name, password="")) as mirror:
         db.sql("XA COMMIT 'a'")
         assert mirror.check() == {"t": ["Captured"]}
+
+
+@both
+def test_labels_that_the_catalog_spoils_arrive_unspoiled(database, kind):
+    db = database(kind)
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, e enum('😀', '😎', 'why?') CHARSET utf8mb4)")
+    with Mirror(db) as mirror:
+        db.sql("INSERT INTO t VALUES (1, 1), (2, 1), (3, 3), (4, 1); UPDATE t SET e = 2 WHERE id IN (2, 4)")
+        db.sql("DELETE FROM t WHERE id = 4")
+        assert mirror.check() == {}
+        assert mirror.values("t") == [("1", "😀"), ("2", "😎"), ("3", "why?")]
+
+
+def test_a_server_that_falls_silent_is_noticed(database, monkeypatch):
+    monkeypatch.setattr(dump, "SILENCE_SECONDS", 1)
+    monkeypatch.setattr(replica, "_HEARTBEAT_NANOSECONDS", 3600 * 10**9)
+    db = database("mysql-stock")
+    db.sql(TABLE)
+    with pytest.raises(TransientError, match="heartbeat"), Mirror(db) as mirror:
+        eventually(lambda: mirror.log.read(0.1) and False)

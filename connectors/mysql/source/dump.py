@@ -43,7 +43,7 @@ class Dump:
         while not self.ended:
             if (events := self._take()) is not None:
                 return self._skip(events) if self._skip_to else events
-            if not self._receive(max(0.0, deadline - time.monotonic())):
+            if self.ended or not self._receive(max(0.0, deadline - time.monotonic())):
                 break
         return None
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import time
 from collections.abc import Iterator
 
@@ -17,6 +19,18 @@ from wakeline.connectors.positions import Cursor, Position
 from wakeline.connectors.source import Followed, LogBatch, SourceSettings
 
 _LONGEST_GATHERING = 0.5  # so that the cursor moves through a backlog of other tables' changes too
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """A batch's many small events form no cycles, yet would set off collections that double the cost of reading."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Binlog:
@@ -36,7 +50,7 @@ class Binlog:
         if self._has_failed:  # going on would pass over the events that were in hand
             raise TransientError("The binlog connection has failed", "Follow the log again from the last cursor.")
         self._has_failed = True
-        with self._session.working():
+        with self._session.working(), _without_collection():
             try:
                 batch = self._next_batch(time.monotonic() + timeout)
             except events.MALFORMED as error:
