@@ -66,7 +66,7 @@ class Mirror:
 
         def has_reached():
             while batch := self.log.read(0.02):
-                self._apply(batch)
+                self.apply(batch)
             return self.cursor.position >= mark
 
         eventually(has_reached, "the mark", 60)
@@ -91,7 +91,7 @@ class Mirror:
     def values(self, name):
         return sorted((tuple(row.values()) for row in self.rows[f"{self.database.name}.{name}"]), key=repr)
 
-    def _apply(self, batch):
+    def apply(self, batch):
         self.batches.append(batch)
         for table, item in batch.items:
             if isinstance(item, pa.Table):

@@ -1,3 +1,7 @@
+import contextlib
+import random
+
+import pymysql
 import pytest
 
 from tests.connectors.mysql_source_mirror import Mirror, run
@@ -142,3 +146,35 @@ def test_mariadb_hides_hash_columns_alters_in_two_phases_and_has_history_refused
         db.sql("CREATE TABLE h (id int PRIMARY KEY) WITH SYSTEM VERSIONING")
         assert mirror.check() == {"h": ["Broken"]}
         assert any("versioned" in finding.problem and finding.fatal for finding in mirror.source.check())
+
+
+@both
+def test_a_random_mix_of_ddl_writes_and_restarts_ends_equal(database, kind):
+    db, chance = database(kind), random.Random(7)
+    statements = [
+        *["INSERT INTO {t} (id) VALUES ({n})", "UPDATE {t} SET {c} = {n} WHERE id % 2 = 0"] * 4,
+        "UPDATE {t} SET id = id + 1000 ORDER BY id DESC LIMIT 1",
+        "DELETE FROM {t} ORDER BY id LIMIT 1",
+        *["CREATE TABLE {t} (id int PRIMARY KEY, {c} int)", "ALTER TABLE {t} ADD {c} int DEFAULT {n} FIRST"] * 2,
+        "ALTER TABLE {t} DROP {c}",
+        "ALTER TABLE {t} CHANGE {c} {d} bigint AFTER id",
+        "ALTER TABLE {t} MODIFY {c} varchar(9)",
+        "RENAME TABLE {t} TO {u}",
+        "RENAME TABLE {t} TO swap, {u} TO {t}, swap TO {u}",
+        "TRUNCATE {t}",
+        "DROP TABLE {t}",
+        "SET binlog_row_image = MINIMAL",
+        "SET binlog_row_image = FULL",
+    ]
+    with Mirror(db) as mirror, db.connect() as connection:
+        for n in range(240):
+            (t, u), (c, d) = chance.sample("abc", 2), chance.sample("xyz", 2)
+            with contextlib.suppress(pymysql.OperationalError, pymysql.ProgrammingError):  # no such table or column
+                run(connection, chance.choice(statements).format(t=t, u=u, c=c, d=d, n=n))
+            if n % 7 == 0 and (batch := mirror.log.read(0)):
+                mirror.apply(batch)
+            if n % 45 == 0:
+                mirror.resume()
+            if n % 20 == 19:
+                mirror.check()
+        assert not mirror.errors and set(mirror.known) == {table.id for table in mirror.source.tables()}

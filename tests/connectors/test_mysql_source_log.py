@@ -303,12 +303,12 @@ def test_an_early_xa_transaction_that_the_user_could_not_see_makes_tables_reload
 @both
 def test_labels_that_the_catalog_spoils_arrive_unspoiled(database, kind):
     db = database(kind)
-    db.sql("CREATE TABLE t (id int PRIMARY KEY, e enum('😀', '😎', 'why?') CHARSET utf8mb4)")
+    db.sql("CREATE TABLE t (id int PRIMARY KEY, e enum('😀', 'a😎', 'why?') CHARSET utf8mb4)")
     with Mirror(db) as mirror:
         db.sql("INSERT INTO t VALUES (1, 1), (2, 1), (3, 3), (4, 1); UPDATE t SET e = 2 WHERE id IN (2, 4)")
         db.sql("DELETE FROM t WHERE id = 4")
         assert mirror.check() == {}
-        assert mirror.values("t") == [("1", "😀"), ("2", "😎"), ("3", "why?")]
+        assert mirror.values("t") == [("1", "😀"), ("2", "a😎"), ("3", "why?")]
 
 
 def test_a_server_that_falls_silent_is_noticed(database, monkeypatch):
