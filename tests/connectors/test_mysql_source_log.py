@@ -17,7 +17,8 @@ TABLE = (
 )
 WRITES = """
     INSERT INTO t VALUES (11, 0, REPEAT('x', 5000)), (12, 0, REPEAT('y', 5000)), (13, 0, NULL);
-    BEGIN; UPDATE t SET v = 1 WHERE id IN (1, 11); UPDATE t SET id = 22 WHERE id = 12; DELETE FROM t WHERE id = 2; COMMIT;
+    BEGIN; UPDATE t SET v = 1 WHERE id IN (1, 11); UPDATE t SET id = 22 WHERE id = 12;
+    DELETE FROM t WHERE id = 2; COMMIT;
     INSERT INTO t (id) VALUES (3); INSERT INTO t (id) VALUES (4); DELETE FROM t WHERE id = 4"""
 
 
