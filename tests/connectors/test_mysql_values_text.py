@@ -84,7 +84,7 @@ def test_rows_of_16_mb_and_more_are_whole(bench):
 def test_an_error_among_the_rows_is_raised_and_the_connection_goes_on(bench):
     fill_with_many_rows(bench)
     failing = "SELECT id, IF(id = 9000, (SELECT 1 UNION SELECT id), body) FROM t"
-    with pytest.raises(pymysql.Error, match="more than 1 row"):
+    with pytest.raises(pymysql.Error, match="1242"):
         list(fetch(bench.connection, failing, bench.table.columns))
     assert bench.sql("SELECT 7") == [(7,)]
 
@@ -116,7 +116,7 @@ def test_literals_compare_in_index_order_under_any_sql_mode(bench, seed):
     dice, wrong = random.Random(seed), []
     odd = "ANSI,NO_BACKSLASH_ESCAPES" + ",ORACLE,EMPTY_STRING_IS_NULL" * (bench.engine == "mariadb")
     for spelled, value in every_type(bench, dice):
-        if re.search(r"text|blob|json|geometry|vector|COMPRESSED|(char|binary)\(0|year\(2", spelled):
+        if re.search(r"text|blob|json|geometry|vector|COMPRESSED|(char|binary)\(0|year\(2|set.*'l59'", spelled):
             continue
         lenient = bench.engine == "mysql" and spelled.startswith(("date", "timestamp"))
         modes = [f"{odd},STRICT_ALL_TABLES,ALLOW_INVALID_DATES"] if lenient else [f"{odd},TRADITIONAL", ""]
@@ -131,16 +131,21 @@ def test_literals_compare_in_index_order_under_any_sql_mode(bench, seed):
                 later = f"{hint} INDEX (ordered) WHERE c0 > {sql} OR (c0 = {sql} AND id >= {row['id']})"
                 if set(bench.sql(f"SELECT id FROM t {later}")) != {(int(each["id"]),) for each in rows[at:]}:
                     wrong.append((spelled[:40], mode, hint, sql))
-            plan = bench.sql(f"EXPLAIN SELECT id FROM t FORCE INDEX (ordered) WHERE c0 = {sql}")[0]
+            plan = bench.sql(f"EXPLAIN FORMAT=TRADITIONAL SELECT id FROM t FORCE INDEX (ordered) WHERE c0 = {sql}")[0]
             if "ref" not in plan and "range" not in plan and "RAND" not in sql:
                 wrong.append((spelled[:40], mode, "no index", sql))
-    assert not wrong, "\n".join(map(str, wrong))
+    assert not wrong[:3]
 
 
 @pytest.mark.parametrize("spelled", ["int", "double", "date", "time", "bit(2)", "binary(2)", "enum('a')", "set('a')"])
 def test_a_literal_is_never_made_of_text_that_is_no_value(spelled):
     with pytest.raises(TableError, match="not a value"):
         literal(describe("c", spelled, True, None, None), "1' OR '1")
+
+
+def test_a_set_too_wide_for_the_server_to_compare_has_no_literal():
+    with pytest.raises(TableError, match="over 53 labels"):
+        literal(describe("c", f"set{tuple(map(str, range(54)))}", True, None, None), "1")
 
 
 def test_a_type_in_ddl_is_described_as_the_catalog_describes_it(bench):

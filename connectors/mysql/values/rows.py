@@ -114,7 +114,7 @@ class _Images:
         keyless = not self.table.key
         has_before = (ops == Op.UPDATE) & (before_images or keyless)
         if has_before.any():
-            has_before &= (self.lengths[:, 0::2] >= NULL).all(axis=0)[rows]
+            has_before &= self.lengths[:, 0::2].min(axis=0)[rows] >= NULL
         wanted = np.concatenate([images, 2 * rows[has_before]])
         texts = [self._text(at, wanted) for at in range(len(self.columns))]
 
@@ -199,7 +199,7 @@ class _Images:
         return pa.array(texts, pa.string())
 
     def _masks(self, images: Integers, ops: npt.NDArray[np.int8]) -> pa.Array:
-        lacks = (self.lengths < NULL).any(axis=0)[images] & (ops != Op.DELETE)
+        lacks = (self.lengths.min(axis=0)[images] < NULL) & (ops != Op.DELETE)
         if not lacks.any():
             return pa.nulls(len(images), pa.string())
         lengths = self.lengths[:, images[lacks]].T

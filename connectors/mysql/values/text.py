@@ -19,6 +19,7 @@ from wakeline.connectors.schema import Column, Kind
 # A result within both limits is read by PyMySQL, which is quicker than loading Numba.
 _SMALL_ROWS, _SMALL_BYTES = 2000, 1 << 20
 _BINARY_COLLATION = 63
+_EXACT_BITS = 53  # a SET is compared with a number as a double
 _BYTE_KINDS = (Kind.BYTES, Kind.GEOMETRY, Kind.VECTOR)
 
 
@@ -134,6 +135,11 @@ def _literal(column: Column, value: str) -> str:
             return str(int(value, 2))
         case Kind.ENUM:
             return "0" if not value and value not in column.labels else str(column.labels.index(value) + 1)
+        case Kind.SET if len(column.labels) > _EXACT_BITS:
+            raise TableError(
+                f"The server cannot compare values of column {column.name}, a SET of over {_EXACT_BITS} labels, exactly",
+                "Give its table a primary key without that column.",
+            )
         case Kind.SET:
             return str(sum(1 << column.labels.index(label) for label in value.split(","))) if value else "0"
         case Kind.DATE | Kind.DATETIME | Kind.INSTANT:
