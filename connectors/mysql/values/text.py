@@ -137,7 +137,7 @@ def _literal(column: Column, value: str) -> str:
             return "0" if not value and value not in column.labels else str(column.labels.index(value) + 1)
         case Kind.SET if len(column.labels) > _EXACT_BITS:
             raise TableError(
-                f"The server cannot compare values of column {column.name}, a SET of over {_EXACT_BITS} labels, exactly",
+                f"Column {column.name} is a SET of over {_EXACT_BITS} labels, which the server compares inexactly",
                 "Give its table a primary key without that column.",
             )
         case Kind.SET:
