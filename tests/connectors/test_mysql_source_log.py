@@ -213,7 +213,7 @@ def test_a_log_that_was_purged_reset_or_is_another_servers_is_refused(database, 
 
     eventually(purge)
     with contextlib.closing(make_source(db)) as source:
-        with pytest.raises(PipelineError, match=r"purged.*wakeline drop"):
+        with pytest.raises(PipelineError, match=r"purged.*wakeline resync"):
             source.relocate(before)
         db.sql(f"{reset} TO 1000001;" + "INSERT INTO t VALUES (3);" * 5)
         with pytest.raises(PipelineError, match="not the one"):
