@@ -12,6 +12,9 @@ test: lint
 soak: .venv/ready
 	$(BIN)/pytest -q -m soak --timeout 7200
 
+bench: .venv/ready
+	$(BIN)/python -m tests.benchmarks
+
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -19,6 +22,7 @@ lint: .venv/ready
 	@rm -rf build/links && mkdir -p build/links/wakeline
 	@ln -s "$(CURDIR)"/runtime/* "$(CURDIR)"/actors "$(CURDIR)"/connectors build/links/wakeline/
 	$(BIN)/mypy -p wakeline
+	$(BIN)/mypy cluster
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

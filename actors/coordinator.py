@@ -38,6 +38,7 @@ Goal = Literal["running", "paused", "stopped"]
 _CHECK_SECONDS = 0.25
 _LONGEST_BACKOFF_SECONDS = 15
 _HALT_SECONDS = 60
+_PROBE_SECONDS = 15
 
 
 class Coordinator:
@@ -104,16 +105,16 @@ class Coordinator:
     def _pursue(self, goal: Goal) -> WakelineError | None:
         if self._goal == "stopped" != goal:
             return PipelineError("The pipeline is stopping")
-        self._goal, edition = goal, self._edition
+        self._goal, edition, restarts = goal, self._edition, self._restarts
+
+        def is_settled() -> bool:
+            if goal == "running" and self._restarts > restarts:
+                return True  # it keeps trying, and the status says why
+            return self._reached == goal and (goal != "running" or self._running_edition >= edition)
+
         self._wake()
         with self._news:
-            self._news.wait_for(
-                lambda: (
-                    self._fatal
-                    or self._goal != goal
-                    or (self._reached == goal and (goal != "running" or self._running_edition >= edition))
-                )
-            )
+            self._news.wait_for(lambda: self._fatal or self._goal != goal or is_settled())
         return self._fatal
 
     def _ask(self, command: Callable[[int], object], deadline: float | None) -> WakelineError | None:
@@ -163,6 +164,9 @@ class Coordinator:
         self._attempts += 1
         self._restarts += 1
         self._board.set(retrying=Retry(self._attempts, str(error)), restarts=self._restarts)
+        if self._board.status().state == "paused":
+            self._board.set(state="starting")
+        self._announce(None)
         delay = min(0.25 * 2 ** min(self._attempts - 2, 10), _LONGEST_BACKOFF_SECONDS) if self._attempts > 1 else 0
         self._board.publish(Notice(f"{error} Trying again{f' in {delay:g} s' if delay else ''}."))
         deadline = time.monotonic() + delay
@@ -202,14 +206,28 @@ class Coordinator:
             Spark(blueprint).cancel()
 
     def _watch(self, run: Run, is_done: Callable[[], bool]) -> None:
+        probed_at = time.monotonic()
         while not is_done():
             try:
                 generation, error = self._failures.get(timeout=_CHECK_SECONDS)
             except queue.Empty:
                 self._crew.check()
+                if time.monotonic() - probed_at > _PROBE_SECONDS:
+                    self._probe_sink()
+                    probed_at = time.monotonic()
             else:
                 if error and generation == run.generation:
                     raise error
+
+    def _probe_sink(self) -> None:
+        """A write may wait on a lock for as long as it likes, but not on a server that has stopped answering."""
+        status = self._board.status()
+        if (status.lag_seconds or 0) > _PROBE_SECONDS / 2 or any(
+            t.phase != "streaming" for t in status.tables.values()
+        ):
+            with contextlib.closing(self._blueprint.open_sink()) as sink:
+                if silence := next((finding for finding in sink.check([]) if finding.fatal), None):
+                    raise TransientError(silence.problem, silence.remedy)
 
     def _rest(self, goal: Goal) -> None:
         with contextlib.suppress(TransientError):  # a sink that is down holds still too

@@ -7,10 +7,10 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from wakeline.actors.blueprint import Blueprint
-from wakeline.actors.protocol.recovery import RESYNC, Checkpoint, Recovery, recover
+from wakeline.actors.protocol.recovery import Checkpoint, Recovery, recover
 from wakeline.actors.state.checkpoints import load_checkpoint, store_checkpoint
 from wakeline.actors.state.lease import Lease
-from wakeline.connectors.errors import SetupError
+from wakeline.connectors.errors import RESYNC, SetupError
 
 
 def begin_generation(blueprint: Blueprint, lease: Lease, retry: Collection[str]) -> tuple[Blueprint, Recovery, int]:

@@ -1,5 +1,7 @@
 """Every failure that Wakeline explains, sorted by what happens next. Connectors raise nothing else on purpose."""
 
+RESYNC = "`wakeline resync SPEC --yes` loads the tables again in place."
+
 
 class WakelineError(Exception):
     """A failure with its cause and its remedy. Neither may hold a secret."""

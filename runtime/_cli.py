@@ -143,6 +143,31 @@ def reload(spec: SpecFile) -> None:
 
 
 @app.command()
+def verify(
+    spec: SpecFile,
+    repair: Annotated[bool, typer.Option("--repair", help="Mend what differs, through the running pipeline.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Compare every row of the sink with the source, also under writes."""
+    from rich.console import Console
+
+    from wakeline._display import report_comparison
+
+    job = _job(spec)
+    comparison = job.verify(repair)
+    if as_json:
+        _print_json(comparison)
+    else:
+        report_comparison(Console(highlight=False), comparison)
+    if not comparison.equal:
+        state = job.status().state
+        if repair or state != "running":
+            note = "The rows that differed were read again." if repair else f"The pipeline is {state}, so it may lag."
+            print(note, file=sys.stderr)
+        raise typer.Exit(1)
+
+
+@app.command()
 def resync(spec: SpecFile, yes: Yes = False) -> None:
     """After lost log or a restored sink: pin a new position and load all tables again, in place."""
     from wakeline import _maintenance

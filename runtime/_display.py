@@ -14,10 +14,12 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Column, Table
 from rich.text import Text
 
+from wakeline._comparison import Comparison, Values
 from wakeline.actors.state.status import Status, TableStatus
 
 _COLOURS = {"running": "green", "streaming": "green", "failed": "red", "paused": "yellow", "loading": "cyan"}
 _MOST_BARS = 12
+_MOST_DIFFERENCES = 20
 _SUMMARY_SECONDS = 30
 log = logging.getLogger("wakeline")
 
@@ -46,6 +48,26 @@ def report(console: Console, status: Status) -> None:
         console.print(Text(plain(f"Attempt {status.retrying.attempt}: {status.retrying.error}"), "yellow"))
     for failure in status.failures:
         console.print(Text(plain(failure), "red"), soft_wrap=True)
+
+
+def report_comparison(console: Console, comparison: Comparison) -> None:
+    def values(row: Values) -> str:
+        return ", ".join(f"{name}={'NULL' if value is None else value[:60]}" for name, value in row.items())
+
+    for name, table in comparison.tables.items():
+        found = f"{'' if table.complete else 'more than '}{len(table.differences):,} of its rows differ"
+        verdict = table.error or (found if table.differences else "equal")
+        counts = "" if table.error else f" ({table.source_rows:,} rows in the source, {table.sink_rows:,} in the sink)"
+        line = Text.assemble(plain(f"{name}: "), (plain(verdict), "green" if verdict == "equal" else "red"), counts)
+        console.print(line, soft_wrap=True)
+        for row in table.differences[:_MOST_DIFFERENCES]:
+            detail = f": source has {values(row.source)}; sink has {values(row.sink)}" if row.source else ""
+            console.print(Text(plain(f"  {row.kind} {values(row.key)}{detail}")), soft_wrap=True)
+        if len(table.differences) > _MOST_DIFFERENCES:
+            console.print("  --json lists more.")
+        if table.undecided:
+            console.print(f"  {table.undecided:,} rows changed too often to be compared.")
+    console.print("[bold green]Both sides are equal." if comparison.equal else "[bold red]The two sides differ.")
 
 
 @contextlib.contextmanager

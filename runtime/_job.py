@@ -7,6 +7,7 @@ import time
 from typing import TYPE_CHECKING, Self
 
 from wakeline import _mailbox
+from wakeline._comparison import Comparison
 from wakeline._definition import Definition
 from wakeline._mailbox import Command, NotRunningError
 from wakeline.actors.state.lease import live_holder
@@ -27,10 +28,10 @@ class Job:
     """
 
     def __init__(self, definition: Definition, supervisor: Supervisor | None = None) -> None:
-        self._name, self._store, self._supervisor = definition.name, definition.open_store(), supervisor
+        self._definition, self._store, self._supervisor = definition, definition.open_store(), supervisor
 
     def status(self) -> Status:
-        return self._supervisor.status if self._supervisor else read_status(self._store, self._name)
+        return self._supervisor.status if self._supervisor else read_status(self._store, self._definition.name)
 
     def wait(self, timeout: float | None = None) -> Status:
         """Waits until every table streams, no snapshot is under way, and all that is committed now is in the sink."""
@@ -62,6 +63,23 @@ class Job:
     def snapshot(self, *tables: str, where: str | None = None) -> Status:
         """Reads tables again while the stream goes on. Returns once the request is durable."""
         return self._execute(Command("snapshot", tables, where))
+
+    def verify(self, repair: bool = False) -> Comparison:
+        """Compares every row of the sink with the source. With `repair`, has the differences read again."""
+        from wakeline._verify import verify
+
+        def catch_up() -> None:
+            if self.status().state in ("starting", "running"):
+                self._execute(Command("wait"))
+
+        comparison = verify(self._definition.blueprint(), catch_up)
+        for name, table in comparison.tables.items() if repair else ():
+            if table.differences:
+                keys = [tuple(value or "" for value in difference.key.values()) for difference in table.differences]
+                self._execute(_mailbox.read_again(name, keys if table.complete else []))
+        if repair:
+            catch_up()
+        return comparison
 
     def reload(self) -> Status:
         """Applies the edited spec file."""

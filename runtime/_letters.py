@@ -23,7 +23,7 @@ def replay(definition: Definition) -> tuple[int, int]:
     for letter in read_letters(store):
         by_table.setdefault(letter.table, []).append(letter)
     for table, letters in by_table.items():
-        _mailbox.read_again(store, table, [letter.key for letter in letters])
+        _mailbox.send(store, _mailbox.read_again(table, [letter.key for letter in letters]))
     if by_table:
         Job(definition).wait()
     old = [letter for letters in by_table.values() for letter in letters]

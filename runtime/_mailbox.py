@@ -57,10 +57,10 @@ def send(store: Store, command: Command) -> None:
         raise (SetupError if found.is_setup else PipelineError)(found.error)
 
 
-def read_again(store: Store, table: str, keys: Sequence[Key]) -> None:
-    """Asks for a snapshot of these keys; or of the whole table, if they are many or it has no key."""
+def read_again(table: str, keys: Sequence[Key]) -> Command:
+    """A snapshot of these keys; or of the whole table, if they are many or it has no key."""
     is_few = len(keys) <= _MOST_KEYS and all(keys)
-    send(store, Command("snapshot", (table,), keys=tuple(keys) if is_few else ()))
+    return Command("snapshot", (table,), keys=tuple(keys) if is_few else ())
 
 
 def collect(store: Store, holder: Holder) -> Iterator[tuple[str, Command]]:

@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -28,6 +29,7 @@ _PRIVATE = {
 }
 _TUNING = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
 _OBJECT_STORE_BYTES = 256 * 2**20  # it carries only batches on their way to a writer
+_TOKEN = secrets.token_hex(32)  # Ray reads it once per process
 _KEEP_LOGS_SECONDS = 3 * 86_400
 
 
@@ -92,13 +94,16 @@ def _start_private(folder: Path, processes: int) -> None:
     token = folder / ".ray" / "auth_token"  # or Ray makes one, and says so on our terminal
     token.parent.mkdir(mode=0o700)
     token.touch(mode=0o600)
-    token.write_text(secrets.token_hex(32))
-    with _environment({"HOME": str(folder)}), warnings.catch_warnings():
+    token.write_text(_TOKEN)
+    with _environment({"HOME": str(folder)}), warnings.catch_warnings(), contextlib.ExitStack() as patches:
         warnings.simplefilter("ignore")
         import ray
         from ray._private import ray_constants
 
         ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before the environment was set
+        # One node needs no autoscaler, no relay for logs and no usage reporter, and Ray has no switch for them.
+        for service in "start_monitor", "start_log_monitor", "start_api_server":
+            patches.enter_context(mock.patch(f"ray._private.node.Node.{service}"))
         ray.init(
             "local",
             namespace="wakeline",

@@ -14,13 +14,12 @@ from wakeline.actors.protocol.markers import Part
 from wakeline.actors.protocol.policy import LOG_READER, Policy
 from wakeline.actors.protocol.progress import FORMAT, Backlog, LogState, Progress, Request, Segment, WriterState
 from wakeline.actors.protocol.splits import Report
-from wakeline.connectors.errors import PipelineError
+from wakeline.connectors.errors import RESYNC, PipelineError
 from wakeline.connectors.positions import Cursor
 from wakeline.connectors.sink import Stored
 from wakeline.connectors.source import Altered, Broken, Captured, Dropped, Followed
 
 _encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.decode
-RESYNC = "`wakeline resync SPEC --yes` loads the tables again in place."
 
 
 class Checkpoint(Struct, frozen=True):

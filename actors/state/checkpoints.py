@@ -11,9 +11,9 @@ import msgspec
 from msgspec import Struct
 
 from wakeline.actors.protocol.progress import FORMAT
-from wakeline.actors.protocol.recovery import RESYNC, Checkpoint
+from wakeline.actors.protocol.recovery import Checkpoint
 from wakeline.actors.state.store import Store
-from wakeline.connectors.errors import PipelineError
+from wakeline.connectors.errors import RESYNC, PipelineError
 
 FOLDER = "checkpoints"
 

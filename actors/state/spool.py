@@ -10,9 +10,8 @@ import msgspec
 import pyarrow as pa
 
 from wakeline.actors.protocol.progress import Segment
-from wakeline.actors.protocol.recovery import RESYNC
 from wakeline.actors.state.store import Store
-from wakeline.connectors.errors import PipelineError
+from wakeline.connectors.errors import RESYNC, PipelineError
 
 FOLDER = "spool"
 

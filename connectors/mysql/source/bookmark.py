@@ -6,7 +6,7 @@ import struct
 
 from msgspec import Struct, msgpack
 
-from wakeline.connectors.errors import PipelineError
+from wakeline.connectors.errors import RESYNC, PipelineError
 from wakeline.connectors.mysql.source.gtids import GtidSet
 from wakeline.connectors.positions import Cursor, Position
 
@@ -52,4 +52,4 @@ def position_of(epoch: int, place: Place) -> Position:
 
 
 def lost_log(cause: str) -> PipelineError:
-    return PipelineError(cause, "To start over, run `wakeline drop`, then run with `sink.existing: replace`.")
+    return PipelineError(cause, RESYNC)

@@ -1,0 +1,30 @@
+"""What `verify` finds."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+Values = dict[str, str | None]
+
+
+class Difference(Struct, frozen=True):
+    kind: Literal["missing", "extra", "different"]  # as seen in the sink
+    key: Values  # the whole row, if the table has no key
+    source: Values = {}  # the columns that differ
+    sink: Values = {}
+
+
+class TableComparison(Struct, frozen=True):
+    source_rows: int = 0
+    sink_rows: int = 0
+    differences: list[Difference] = []
+    complete: bool = True  # False if there are more differences than are listed
+    undecided: int = 0  # keys that kept changing while they were compared
+    error: str | None = None
+
+
+class Comparison(Struct, frozen=True):
+    equal: bool
+    tables: dict[str, TableComparison]

@@ -1,0 +1,32 @@
+import psutil
+
+from tests.databases import eventually
+from tests.end_to_end.harness import PATIENCE, family, signal_all
+from wakeline.actors.state.lease import live_holder
+from wakeline.actors.state.store import open_store
+
+
+def test_a_frozen_run_that_wakes_up_cannot_write(database, setup):
+    """It is frozen inside a commit, with the sink's locks and the slot in hand. Without a key, a repeat would show."""
+    source, sink = database("postgres"), database("postgres")
+    source.sql("CREATE TABLE t (v int); ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES (1)")
+    pipeline = setup(source, sink)
+    pipeline.spawn().wait(PATIENCE)
+    first, hit = pipeline.process, pipeline.failpoints / "stream.before_commit.hit"
+    hit.with_suffix("").touch()
+    source.sql("INSERT INTO t VALUES (2)")
+    eventually(hit.exists, "the commit to begin")
+    sleepers = family(first)
+    signal_all(sleepers, psutil.Process.suspend)
+    hit.unlink()
+    eventually(lambda: not live_holder(open_store(str(pipeline.state))), "the lease to expire")
+
+    job = pipeline.spawn()
+    job.wait(PATIENCE)
+    signal_all(sleepers, psutil.Process.resume)
+    assert first.wait(PATIENCE) == 1
+    assert "taken over" in pipeline.log_file.read_text()
+    source.sql("INSERT INTO t VALUES (3)")
+    assert job.wait(PATIENCE).state == "running"
+    assert sink.sql("SELECT v FROM t ORDER BY v") == [(1,), (2,), (3,)]
+    job.stop()

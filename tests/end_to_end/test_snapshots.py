@@ -1,0 +1,72 @@
+"""Snapshots on demand, signals, `reload` and `verify`."""
+
+import json
+
+import pytest
+
+from tests.end_to_end.harness import PATIENCE, assert_mirrored, fill, landed, rows
+from tests.end_to_end.workload import Workload
+from wakeline import SetupError
+
+pytestmark = pytest.mark.usefixtures("shared_ray")
+
+
+def test_snapshots_mend_what_they_cover(database, setup):
+    source, sink = database("postgres"), database("mysql")
+    fill(source, "t", 6)
+    source.sql("CREATE TABLE signals (id text PRIMARY KEY, type text, data text)")
+    job = setup(source, sink, source={"split_rows": 2, "signal_table": "public.signals"}).start()
+    job.wait(PATIENCE)
+    sink.sql("UPDATE t SET v = 0; DELETE FROM t WHERE id = 6; INSERT INTO t VALUES (9, 9)")
+
+    for wrong in "nonsense = 1", "true); DELETE FROM t; --":
+        with pytest.raises(SetupError):
+            job.snapshot("public.t", where=wrong)
+    job.snapshot("public.t", where="id = 1 OR id = 6")
+    job.wait(PATIENCE)
+    assert rows(sink, "t") == [(1, 1), (2, 0), (3, 0), (4, 0), (5, 0), (6, 6), (9, 9)]
+
+    data = json.dumps({"data-collections": ["public.t"]})
+    source.sql(f"INSERT INTO signals VALUES ('1', 'execute-snapshot', '{{'), ('2', 'execute-snapshot', '{data}')")
+    assert list(job.wait(PATIENCE).tables) == ["public.t"]
+    assert_mirrored(source, sink, "t")
+
+
+def test_reload_adds_and_removes_tables_or_changes_nothing(database, setup):
+    source, sink = database("mysql"), database("postgres")
+    for table in "first", "second":
+        fill(source, table, 2)
+    pipeline = setup(source, sink, source={"tables": ["*.first"]})
+    job = pipeline.start()
+    job.wait(PATIENCE)
+    pipeline.edit(source={"tables": ["*.none"]})
+    with pytest.raises(SetupError, match="No table"):
+        job.reload()
+    pipeline.edit(source={"tables": ["*.second"]})
+    job.reload()
+    source.sql("DELETE FROM first; UPDATE second SET v = 9")
+    assert list(job.wait(PATIENCE).tables) == [f"{source.name}.second"]
+    assert_mirrored(source, sink, "second")
+    assert rows(sink, landed(source, sink, "first")) == [(1, 1), (2, 2)]
+
+
+def test_verify_under_writes_finds_just_the_damage_and_repairs_it(database, setup):
+    source, sink = database("mysql"), database("postgres")
+    fill(source, "quiet", 50)
+    source.sql("CREATE TABLE bag (v decimal(5, 2), f float); INSERT INTO bag VALUES (1.5, 0.1), (1.5, 0.1), (NULL, 2)")
+    workload, quiet, bag = Workload(source), landed(source, sink, "quiet"), landed(source, sink, "bag")
+    workload.add_table()
+    job = setup(source, sink).start()
+    with workload:
+        assert job.verify().equal
+        sink.sql(f"UPDATE {quiet} SET v = 0 WHERE id = 7; UPDATE {quiet} SET id = 99 WHERE id = 8")
+        sink.sql(f"DELETE FROM {bag} WHERE ctid = (SELECT min(ctid) FROM {bag} WHERE v = 1.5)")
+        found = job.verify(repair=True).tables
+    assert sorted((row.kind, row.key, row.source, row.sink) for row in found[quiet].differences) == [
+        ("different", {"id": "7"}, {"v": "7"}, {"v": "0"}),
+        ("extra", {"id": "99"}, {}, {}),
+        ("missing", {"id": "8"}, {}, {}),
+    ]
+    assert [(row.kind, row.key["v"]) for row in found[bag].differences] == [("missing", "1.50")]
+    assert job.verify().equal
+    assert_mirrored(source, sink, "quiet", "t0")

@@ -1,0 +1,51 @@
+import msgspec
+import pytest
+
+from tests.simulation.model import cursor, position, table
+from wakeline.actors.protocol.markers import Part
+from wakeline.actors.protocol.policy import Policy
+from wakeline.actors.protocol.progress import FORMAT, Backlog, Entry, Progress, Request, Segment, WriterState
+from wakeline.actors.protocol.recovery import Checkpoint, recover
+from wakeline.connectors.errors import PipelineError
+from wakeline.connectors.sink import Stored
+
+encode = msgspec.msgpack.encode
+
+
+def checkpoint(backlog, in_flight=()):
+    writer = Part("writer_0", encode(WriterState(cursor(5), {"s.a": backlog})), tuple(map(encode, in_flight)))
+    return Checkpoint(1, (*Checkpoint.first(cursor(7)).parts, writer))
+
+
+def recovered(saved, at=3, **progress):
+    stored = Stored(
+        encode(Progress(table("a"), table("a"), position(at), cursor(at), **{"format": FORMAT} | progress)), []
+    )
+    return recover(Policy(), saved, {"s.a": stored}, lambda same: same)
+
+
+def test_a_message_in_flight_is_delivered_once():
+    request = Request("M", "s.a")
+    saved = checkpoint(Backlog(), [request])
+    first = recovered(saved)
+    again = recovered(first.checkpoint(2))
+    assert [start.writers["writer_0"].tables["s.a"].backlog.requests for start in (first, again)] == [[request]] * 2
+    assert recovered(saved, seen=("M",)).writers["writer_0"].tables["s.a"].backlog.requests == []
+
+
+def test_what_the_sink_has_applied_since_the_checkpoint_is_skipped():
+    entries = [Entry(n, cursor(n + 3), Segment(b"", b"", 0, 0, 1, 1, file=f"1-{n}")) for n in (1, 2)]
+    saved = checkpoint(Backlog(version=1, next_number=3, entries=entries))
+    assert list(recovered(saved, at=4, version=2, consumed=1).spool_files()) == ["1-2"]
+    ahead = recovered(saved, at=9, version=5, consumed=6)
+    assert (list(ahead.spool_files()), ahead.log.cursor, ahead.known["s.a"].position) == ([], cursor(5), position(9))
+
+
+def test_x2_a_sink_behind_the_checkpoint_is_refused():
+    with pytest.raises(PipelineError, match="restored from a backup"):
+        recovered(checkpoint(Backlog(version=4)), version=3)
+
+
+def test_progress_of_a_later_format_is_refused():
+    with pytest.raises(PipelineError, match="later Wakeline"):
+        recovered(checkpoint(Backlog()), format=FORMAT + 1)

@@ -1,0 +1,85 @@
+"""The writer's limits. The simulation covers the rest of it."""
+
+import msgspec
+import pytest
+
+from tests.simulation.model import cursor, position, table
+from wakeline.actors.protocol.commits import Commit, Committed, Discard, Refused, Spill, Spilled
+from wakeline.actors.protocol.machine import Send, Start, Tick
+from wakeline.actors.protocol.messages import Batch, Checkpointed, Credit, WriterStatus
+from wakeline.actors.protocol.policy import Policy
+from wakeline.actors.protocol.progress import FORMAT, Backlog, Progress, Segment, WriterState
+from wakeline.actors.protocol.recovery import TableStart, WriterStart
+from wakeline.actors.protocol.writer import Writer
+from wakeline.connectors.errors import PipelineError
+from wakeline.connectors.source import Broken
+
+
+class Bench:
+    """A writer with the streaming tables a and b. Its sink refuses those in `refusing`."""
+
+    def __init__(self, refusing=()):
+        progress = {name: Progress(table(name), table(name), b"", cursor(0), FORMAT) for name in "ab"}
+        tables = {f"s.{name}": TableStart(progress[name], Backlog(), [], cursor(0)) for name in "ab"}
+        policy = Policy(spool_limit=100, memory_limit=20, credit=8)
+        self.writer = Writer("writer_0", policy, 1, WriterStart(cursor(0), tables))
+        self.refusing, self.files, self.tables, self.credit, self.now = refusing, set(), {}, 0, 0
+        self.feed(Start())
+
+    def feed(self, *events):
+        for event in events:
+            self.now += 1
+            self.feed(*self.results(self.writer.step(event, self.now)))
+
+    def results(self, effects):
+        for effect in effects:
+            match effect:
+                case Commit(steps):
+                    bad = [step.progress.table.id for step in steps if step.progress.table.id in self.refusing]
+                    yield Refused(bad[0], "No.") if bad else Committed()
+                case Spill(file):
+                    self.files.add(file)
+                    yield Spilled(file)
+                case Discard(files):
+                    self.files -= set(files)
+                case Send(_, Credit(size=size)):
+                    self.credit += size
+                case Send(_, WriterStatus(tables=tables)):
+                    self.tables |= tables
+
+    def log(self, at, name, finished=True):
+        segment = Segment(position(at), position(at), 0, 0, 1, 10, ("rows",))
+        self.feed(Batch([(name, segment)], cursor(at) if finished else None))
+
+    def checkpoint(self):
+        state, effects = self.writer.save()
+        self.feed(*self.results(effects), Checkpointed(1, cursor(0)), Tick())
+        return state
+
+
+def test_x16_a_failed_table_that_fills_the_spool_gives_its_part_up():
+    bench = Bench(refusing={"s.a"})
+    for at in range(1, 11):
+        bench.log(at, "s.a")
+    assert bench.files and bench.credit < 100, "the files stay until a checkpoint is without them"
+    state = msgspec.msgpack.decode(bench.checkpoint(), type=WriterState)
+    assert [type(entry.item) for entry in state.tables["s.a"].entries] == [Broken]
+    assert (bench.files, bench.credit) == (set(), 100)
+    bench.log(11, "s.b")
+    assert "--table s.a" in bench.tables["s.a"].error and bench.tables["s.b"].changes_applied == 1
+
+
+def test_a_transaction_beyond_the_spool_limit_stops_the_pipeline():
+    bench = Bench()
+    with pytest.raises(PipelineError, match="spool_limit"):
+        for _ in range(10):
+            bench.log(1, "s.a", finished=False)
+
+
+def test_a_checkpoint_does_not_grow_with_time():
+    bench, sizes = Bench(), []
+    for at in range(1, 2001):
+        bench.log(at, "s.a")
+        if at in (1000, 2000):
+            sizes.append(len(bench.checkpoint()))
+    assert sizes[0] == sizes[1] and bench.tables["s.a"].changes_applied == 2000

@@ -1,0 +1,81 @@
+import pytest
+
+from wakeline import Pipeline, SetupError, SinkOptions
+from wakeline._definition import Definition
+
+SPEC = """\
+source:
+  url: mysql://capture:${SHOP_PASSWORD}@db/shop
+  tables: [shop.*, no]
+  split-rows: ${ROWS:-500}
+sink:
+  url: delta://lake
+pipeline:
+  checkpoint_interval: 250ms
+  spool_limit: 2 GB
+  spark: {enabled: false}
+"""
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOP_PASSWORD", "s3cret%40")
+
+    def read(text):
+        (tmp_path / "shop.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return Definition.from_file(tmp_path / "shop.yaml")
+
+    return read
+
+
+def test_a_spec_gives_its_settings(read, tmp_path):
+    blueprint = read(SPEC).blueprint()
+    policy, source = blueprint.policy, blueprint.source
+    assert (policy.split_rows, policy.checkpoint_interval, policy.spool_limit) == (500, 0.25, 2 * 10**9)
+    assert (blueprint.name, source.tables, source.address.password) == ("shop", ("shop.*", "no"), "s3cret@")
+    assert (blueprint.state, blueprint.sink.address.location) == (f"{tmp_path}/.wakeline/shop", f"{tmp_path}/lake")
+    assert blueprint.spark is None and "s3cret" not in repr(blueprint) + repr(read(SPEC))
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "\ufeff" + SPEC,
+        SPEC.replace("\n", "\r\n"),
+        SPEC.replace("\n", " \t\n\n"),
+        SPEC.encode("utf-16"),
+        SPEC.replace("sink:", "Sink:").replace("false", "FALSE"),
+    ],
+    ids=["BOM", "CRLF", "blank lines and trailing tabs", "UTF-16", "letter case"],
+)
+def test_a_spec_as_people_save_it_reads_the_same(read, saved):
+    assert read(saved) == read(SPEC)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("split-rows", "split_rowz", "line 4: unknown key source.split_rowz. The nearest known key is split_rows"),
+        ("  spool_limit", "spool_limit", "line 9|line 10"),
+        ("  tables", "  writers", "line 3: .*Did you mean pipeline.writers"),
+        ("250ms", "soon", "line 8: pipeline.checkpoint_interval must be a number with a unit"),
+        ("500}", "0}", "line 4: source.split_rows must be greater than 0"),
+        ("SHOP_PASSWORD", "UNSET", "line 2: the variable UNSET is not set"),
+        ("capture:", "capture:a/", "line 2: source.url is no URL.*percent-encoded"),
+        ("  url: delta://lake", "  deletes: soft", "line 5: sink.url is missing"),
+        ("  tables", "  url", "line 3: url is given twice"),
+        ("  tables", "\ttables", "line 3: this is not valid YAML"),
+        ("[shop.*, no]", "&a [*a]", "nested 20 deep"),
+        ("sink:", "#" * 2**20 + "\nsink:", "larger than 1 MiB"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_mistake_is_explained_without_the_password(read, right, wrong, message):
+    with pytest.raises(SetupError, match=message) as raised:
+        read(SPEC.replace(right, wrong, 1))
+    assert "s3cret" not in str(raised.value)
+
+
+def test_python_arguments_are_checked_like_a_spec():
+    with pytest.raises(SetupError, match="nearest known key is parallelism"):
+        Pipeline("mysql://db/shop", SinkOptions(url="stdout://"), paralelism=2)
