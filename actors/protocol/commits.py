@@ -83,7 +83,6 @@ class Backfill(Work, frozen=True):
     queue: ClassVar[str] = "backfill"
     outcome: Outcome
     segments: tuple[Segment, ...]
-    cursor: Cursor
 
 
 class Backfilled(Struct, frozen=True):

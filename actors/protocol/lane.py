@@ -59,6 +59,13 @@ class Lane:
         snapshots = self.is_streaming and progress and progress.requests and not progress.paused
         return not self.error and bool(self.is_loading or self.recapture or self.requests or snapshots)
 
+    def has_job(self, job: Job) -> bool:
+        return self.job is not None and self.job.id == job.id
+
+    def waits_for_log(self, reached: Position) -> bool:
+        ends = [scan.report.high.position for scan in self.scans if scan.report]
+        return any(end > reached for end in [*ends, *[self.end_of_load] * (self.is_loading and self.is_loaded)])
+
     def segments(self) -> Iterator[Segment]:
         return (entry.item for entry in self.entries if isinstance(entry.item, Segment))
 

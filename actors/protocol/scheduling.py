@@ -1,4 +1,4 @@
-"""Which lanes go into a writer's next commit, and how far."""
+"""Which lanes go into a writer's next commit, and how far; and which gives way when the spool is full."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from itertools import takewhile
 from wakeline.actors.protocol.commits import Step
 from wakeline.actors.protocol.lane import Lane, is_data
 from wakeline.actors.protocol.progress import Entry, Segment
+from wakeline.connectors.errors import PipelineError
 from wakeline.connectors.positions import Position
 
 TABLES_PER_DDL = 50  # PostgreSQL holds a lock for each until the commit
@@ -54,6 +55,21 @@ def can_reach(lane: Lane, frontier: Position, floor: Position) -> bool:
 def join(lanes: Iterable[Lane], frontier: Position, floor: Position) -> list[Step]:
     level = (lane for lane in lanes if not lane.entries or lane.entries[0].cut.position > frontier)
     return [lane.end_step() for lane in level if can_reach(lane, frontier, floor)][:TABLES_PER_DDL]
+
+
+def sacrifice(lanes: Sequence[Lane], reached: Position, is_in_transaction: bool) -> Lane | None:
+    """With the log stopped by a full spool: the table that must give its part up, unless room will come by itself."""
+    held = {lane.name: sum(segment.size for segment in (*lane.segments(), *lane.window)) for lane in lanes}
+    holders = [lane for lane in lanes if held[lane.name]]
+    failed = [lane for lane in holders if lane.error]
+    will_drain = any(lane.is_streaming and lane.entries for lane in lanes)
+    will_load = any(lane.job for lane in holders) and not any(lane.waits_for_log(reached) for lane in lanes)
+    if not failed and (will_drain or will_load):
+        return None
+    if is_in_transaction and not holders:
+        cause = "One transaction of the source is larger than pipeline.spool_limit"
+        raise PipelineError(cause, "Raise the limit and run again; nothing is lost.")
+    return max(failed or holders, key=lambda lane: held[lane.name], default=None)
 
 
 def _furthest_cut(entries: Sequence[Entry], budget: int) -> Position:

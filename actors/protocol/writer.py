@@ -12,21 +12,20 @@ a marker never waits for the sink.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 
 import msgspec
 from msgspec import structs
 
 from wakeline.actors.protocol import commits, scheduling
-from wakeline.actors.protocol.commits import Backfill, Backfilled, Commit, Committed, Discard, Refused, Spilled, Step
+from wakeline.actors.protocol.commits import Backfilled, Commit, Committed, Refused, Spilled, Step
 from wakeline.actors.protocol.holdings import Holdings
 from wakeline.actors.protocol.intake import Intake
 from wakeline.actors.protocol.lane import Lane
 from wakeline.actors.protocol.machine import Machine, Start
 from wakeline.actors.protocol.messages import (
-    Absorbed,
     Batch,
-    Cancel,
     Checkpointed,
     Credit,
     Deliver,
@@ -36,16 +35,15 @@ from wakeline.actors.protocol.messages import (
     Job,
     Notice,
     Nudge,
-    Outcome,
-    Plan,
     WriterStatus,
 )
 from wakeline.actors.protocol.policy import COORDINATOR, ENUMERATOR, LOG_READER, Policy
 from wakeline.actors.protocol.progress import Backlog, Entry, Item, Request, Segment, WriterState
+from wakeline.actors.protocol.reading import Reading
 from wakeline.actors.protocol.recovery import WriterStart
 from wakeline.actors.protocol.scheduling import can_reach
-from wakeline.connectors.errors import PipelineError, TableError
-from wakeline.connectors.positions import Position, Watermark
+from wakeline.connectors.errors import TableError
+from wakeline.connectors.positions import Position
 from wakeline.connectors.source import Broken, Captured, Dropped
 
 _STATUS_SECONDS = 0.2
@@ -69,7 +67,7 @@ class Writer(Machine):
         self._floor = max((progress.cursor.position for _, progress in streaming), default=b"")
         self._on_spark, self._in_actors = start.rows_on_spark, start.rows_in_actors
         self._commit: Commit | None = None
-        self._backfills: list[Outcome] = []
+        self._reading = Reading(generation, self._holdings, partial(self._send, ENUMERATOR), self._do)
         self._flushes: list[tuple[Flush, Position]] = []
         self._streamed_last = self._log_has_spoken = False
         self._owed_credit = self._log_time = self._serial = 0
@@ -83,24 +81,25 @@ class Writer(Machine):
                 for lane in self._lanes.values():
                     for segment in lane.segments():
                         self._holdings.add(segment)
-                    self._direct(lane)
+                    self._reading.direct(lane)
             case Batch():
                 self._receive(event)
             case Request():
                 self._on_request(event)
-            case Deliver(outcome, floor):
-                self._on_split(outcome, floor)
+            case Deliver(outcome):
+                self._count(outcome.rows, outcome.on_spark)
+                self._reading.receive(self._touch(outcome.job.table.id), event)
             case Estimate(job) if self._is_current(job):
                 self._touch(job.table.id).estimate = event
-            case Backfilled():
-                self._on_backfilled(event)
+            case Backfilled(outcome):
+                self._reading.end_backfill(self._touch(outcome.job.table.id), event)
             case Committed():
                 self._on_committed(event)
             case Refused(table, error):
                 self._on_refused(self._touch(table), error)
             case Spilled(file):
                 self._holdings.spilled(file)
-            case Checkpointed() if all(self._is_current(outcome.job) for outcome in self._backfills):
+            case Checkpointed() if all(self._is_current(outcome.job) for outcome in self._reading.backfills):
                 # The backfill of a load that was given up may still read files that are free.
                 self._holdings.checkpoint_ended()
             case Flush():
@@ -109,7 +108,8 @@ class Writer(Machine):
         self._advance()
 
     def _advance(self) -> None:
-        if not self._commit and (self._is_due(self._streamed_at) or not self._intake.size):
+        is_wanted = not self._commit and (self._is_due(self._streamed_at) or not self._intake.size)
+        if is_wanted or any(lane.scans for lane in self._active.values()):
             self._cut_off()
         lanes = [lane for lane in self._active.values() if lane.entries or lane.has_chores]
         self._active = {lane.name: lane for lane in lanes}
@@ -119,11 +119,14 @@ class Writer(Machine):
         frontier = self._frontier.position
         if not any(lane.entries if lane.is_streaming else can_reach(lane, frontier, self._floor) for lane in lanes):
             self._frontier = self._cut
-        self._start_backfills(lanes)
+        for lane in lanes:
+            self._reading.start_backfills(lane, self._cut)
         if not self._commit:
             self._start_commit(lanes)
         self._make_room(lanes)
-        if self.now - self._nudged_at >= _NUDGE_SECONDS and any(map(self._waits_for_log, lanes)):
+        if self.now - self._nudged_at >= _NUDGE_SECONDS and any(
+            lane.waits_for_log(self._intake.cursor.position) for lane in lanes
+        ):
             self._nudged_at = self.now
             self._send(LOG_READER, Nudge())
         self._report(lanes)
@@ -133,6 +136,9 @@ class Writer(Machine):
             self._lanes[table] = Lane(table, self._policy, None, Backlog())
         self._changed.add(table)
         return self._active.setdefault(table, self._lanes[table])
+
+    def _is_current(self, job: Job) -> bool:
+        return self._lanes[job.table.id].has_job(job)
 
     def _new_id(self) -> str:
         self._serial += 1
@@ -188,7 +194,7 @@ class Writer(Machine):
             event = lane.entries[0 if lane.is_streaming else -1].item
             if isinstance(event, Broken) and isinstance(lane.entries[-1].item, Broken):
                 self._free_entries(lane, lane.entries[-1].number - 1)
-                self._fail(lane, event.error)
+                self._reading.fail(self._touch(lane.name), event.error)
             elif isinstance(event, Broken):  # and since then captured again
                 self._free_entries(lane, lane.entries[0].number)
 
@@ -199,84 +205,6 @@ class Writer(Machine):
         elif request.id not in {*(lane.progress.seen if lane.progress else ()), *(r.id for r in lane.requests)}:
             self._touch(lane.name).requests.append(request)
 
-    # Splits
-
-    def _is_current(self, job: Job) -> bool:
-        current = self._lanes[job.table.id].job
-        return current is not None and current.id == job.id
-
-    def _direct(self, lane: Lane, afresh: bool = False) -> None:
-        """Has the enumerator do the reading that the lane needs now."""
-        progress, job = lane.progress, lane.job
-        load = progress.load if progress and lane.is_loading and not lane.is_loaded else None
-        is_asked = progress and lane.is_streaming and not progress.paused
-        request = progress.requests[0] if progress and is_asked and progress.requests else None
-        if job and not afresh and (job.load, job.request) == (load, request):
-            return
-        for outcome in lane.scans + lane.staged:
-            self._let_go(outcome)
-        while lane.window:
-            self._holdings.free(lane.window.pop())
-        lane.job, lane.estimate, lane.scans, lane.staged = None, None, [], []
-        if progress and (load or (request and progress.table.key)):
-            lane.job = Job(self._new_id(), progress.table, progress.shape, load, request)
-            done = tuple(report.split for report in lane.reports) if load else progress.covered
-            self._send(ENUMERATOR, Plan(lane.job, done))
-        elif job:
-            self._send(ENUMERATOR, Cancel(lane.name))
-
-    def _on_split(self, outcome: Outcome, floor: Watermark | None) -> None:
-        if not self._is_current(outcome.job):
-            self._let_go(outcome)
-            return
-        lane = self._touch(outcome.job.table.id)
-        if outcome.error and outcome.job.load:
-            self._fail(lane, outcome.error)
-        else:
-            (lane.staged if outcome.receipt else lane.scans).append(outcome)
-        self._count(outcome.rows, outcome.on_spark)
-        while floor and lane.window and _is_within(lane.window[0], floor):
-            self._holdings.free(lane.window.popleft())
-
-    def _let_go(self, outcome: Outcome) -> None:
-        if any(outcome is running for running in self._backfills) or self._is_refreshing(outcome):
-            return  # it is still being read; the end of that work comes here again
-        if outcome.files or outcome.vanished:
-            self._do(Discard(outcome.files + outcome.vanished))
-        if outcome.report and not outcome.receipt:
-            self._send(ENUMERATOR, Absorbed(outcome.job, outcome.split))
-
-    def _start_backfills(self, lanes: list[Lane]) -> None:
-        for lane in lanes:
-            for outcome in lane.scans if lane.is_loading and not lane.barrier() else ():
-                assert outcome.report
-                low, high = outcome.report.low, outcome.report.high
-                if high.position <= self._intake.cursor.position and not any(outcome is o for o in self._backfills):
-                    self._cut_off()
-                    between = [s for s in lane.segments() if s.first <= high.position and not _is_within(s, low)]
-                    self._backfills.append(outcome)
-                    self._do(Backfill(outcome, tuple(map(structs.replace, between)), self._cut))
-
-    def _on_backfilled(self, result: Backfilled) -> None:
-        outcome = result.outcome
-        self._backfills = [running for running in self._backfills if running is not outcome]
-        self._let_go(outcome)
-        if self._is_current(outcome.job):
-            lane = self._touch(outcome.job.table.id)
-            lane.scans = [scan for scan in lane.scans if scan is not outcome]
-            if result.receipt:
-                lane.staged.append(structs.replace(outcome, receipt=result.receipt, files=()))
-            elif result.error:
-                self._fail(lane, result.error)
-            else:
-                lane.must_reload = True
-
-    def _waits_for_log(self, lane: Lane) -> bool:
-        ends = [scan.report.high.position for scan in lane.scans if scan.report]
-        if lane.is_loading and lane.is_loaded:
-            ends.append(lane.end_of_load)
-        return any(end > self._intake.cursor.position for end in ends)
-
     # Commits
 
     def _is_due(self, last_time: float) -> bool:
@@ -284,10 +212,6 @@ class Writer(Machine):
 
     def _is_committing(self, lane: Lane) -> bool:
         return bool(self._commit and any(step.progress.table.id == lane.name for step in self._commit.steps))
-
-    def _is_refreshing(self, outcome: Outcome) -> bool:
-        actions = (action for step in self._commit.steps for action in step.actions) if self._commit else ()
-        return any(isinstance(action, commits.Refresh) and action.outcome is outcome for action in actions)
 
     def _start_commit(self, lanes: list[Lane]) -> None:
         """The stream and all other work take turns, so that neither starves the other."""
@@ -335,7 +259,7 @@ class Writer(Machine):
                 elif lane.must_reload:
                     steps.append(lane.load_step(self._new_id()))
             except TableError as error:
-                self._fail(lane, str(error))
+                self._reading.fail(self._touch(lane.name), str(error))
         kinds = [tuple(map(type, step.actions)) for step in steps]
         return [step for step, kind in zip(steps, kinds, strict=True) if kind == kinds[0]][: scheduling.TABLES_PER_DDL]
 
@@ -383,7 +307,9 @@ class Writer(Machine):
             for action in step.actions:
                 self._on_done(lane, action)
             rows_moved = any(isinstance(action, commits.Truncate) for action in step.actions)
-            self._direct(lane, afresh=rows_moved or bool(lane.job and lane.job.table is not step.progress.table))
+            self._reading.direct(
+                lane, afresh=rows_moved or bool(lane.job and lane.job.table is not step.progress.table)
+            )
         if self._streamed_last:
             self._frontier = max((step.progress.cursor for step in steps), key=lambda cursor: cursor.position)
 
@@ -396,8 +322,7 @@ class Writer(Machine):
                 lane.staged = [outcome for outcome in lane.staged if outcome.split.id not in added]
                 lane.add_reports([commits.report_of(receipt) for receipt in receipts])
             case commits.Refresh(outcome):
-                lane.scans = [scan for scan in lane.scans if scan is not outcome]
-                self._let_go(outcome)
+                self._reading.absorb(lane, outcome)
 
     def _on_refused(self, lane: Lane, error: str) -> None:
         assert self._commit
@@ -407,11 +332,7 @@ class Writer(Machine):
             lane.refuses_alteration = True
             self._send(COORDINATOR, Notice(f"Left the sink's {lane.name} as it is: {error}"))
         else:
-            self._fail(lane, error)
-
-    def _fail(self, lane: Lane, error: str) -> None:
-        self._touch(lane.name).error = error
-        self._direct(lane)
+            self._reading.fail(self._touch(lane.name), error)
 
     def _free_entries(self, lane: Lane, up_to: int) -> None:
         while lane.entries and lane.entries[0].number <= up_to:
@@ -424,46 +345,27 @@ class Writer(Machine):
 
     # Bounds
 
-    def _segments(self) -> Iterator[Segment]:
-        for lane in self._active.values():
-            yield from lane.segments()
-            yield from lane.window
-
     def _make_room(self, lanes: list[Lane]) -> None:
         holdings, policy = self._holdings, self._policy
         if holdings.in_memory + holdings.in_spool >= policy.spool_limit // policy.writers:
-            if holdings.is_settled and not self._commit and not self._backfills:
+            if holdings.is_settled and not self._commit and not self._reading.backfills:
                 self._relieve_spool(lanes)
         elif holdings.in_memory > policy.memory_limit:
             is_draining = self._commit and self._streamed_last and self.now - self._commit_began < _PATIENCE_SECONDS
             if not is_draining and not holdings.is_spilling:
                 self._cut_off()
-                holdings.spill([*self._segments(), *self._intake.segments()])
+                held = (segment for lane in self._active.values() for segment in (*lane.segments(), *lane.window))
+                holdings.spill([*held, *self._intake.segments()])
         elif self._owed_credit >= policy.credit // 4 > 0:
             self._send(LOG_READER, Credit(self._name, self._owed_credit))
             self._owed_credit = 0
 
     def _relieve_spool(self, lanes: list[Lane]) -> None:
-        """The log has stopped for lack of room. Acts if nothing would make room by itself."""
         self._cut_off()
-        held = {lane.name: sum(segment.size for segment in [*lane.segments(), *lane.window]) for lane in lanes}
-        suspects = [lane for lane in lanes if lane.error and held[lane.name]]
-        if not suspects:
-            will_drain = any(lane.is_streaming and lane.entries for lane in lanes)
-            will_load = any(lane.job and held[lane.name] for lane in lanes)
-            if will_drain or (will_load and not any(map(self._waits_for_log, lanes))):
-                return
-            suspects = lanes
-        lane = max(suspects, key=lambda lane: held[lane.name]) if suspects else None
-        if self._intake.is_unfinished and not (lane and held[lane.name]):
-            cause = "One transaction of the source is larger than pipeline.spool_limit"
-            raise PipelineError(cause, "Raise the limit and run again; nothing is lost.")
-        if lane and held[lane.name]:
-            error = (
-                f"{lane.error or ''} The changes held for {lane.name} reached pipeline.spool_limit and were given up."
-            )
-            error = f"{error.strip()} `wakeline resume SPEC --table {lane.name}` loads the table again."
-            self._fail(lane, error)
+        if lane := scheduling.sacrifice(lanes, self._intake.cursor.position, self._intake.is_unfinished):
+            cause = f"The changes held for {lane.name} reached pipeline.spool_limit and were given up."
+            error = f"{lane.error or ''} {cause} `wakeline resume SPEC --table {lane.name}` loads it again.".strip()
+            self._reading.fail(self._touch(lane.name), error)
             self._free_entries(lane, lane.next_number)
             self._enqueue(lane, Broken(error, self._cut.position))
 
@@ -506,9 +408,3 @@ def _is_flushed(lane: Lane, flush: Flush, cut: Position) -> bool:
     if flush.halt:
         return not (lane.is_streaming and is_behind) and not lane.staged
     return bool(lane.error) or not (is_behind or lane.has_chores)
-
-
-def _is_within(segment: Segment, watermark: Watermark) -> bool:
-    """Whether the watermark certainly contains every transaction of the segment."""
-    lowest_hidden = min(watermark.running, default=watermark.horizon)
-    return segment.last <= watermark.position and (lowest_hidden is None or segment.highest_xid < lowest_hidden)

@@ -68,7 +68,7 @@ class _Task:
             failpoint("split.scanned")
             needs_log = scan.low != scan.high and (self._blueprint.policy.exactly_once or not job.table.key)
             if job.load and not needs_log:
-                receipt = self._stage(job, report, scan.rows, Cursor(scan.high.position, ""), careful)
+                receipt = self._stage(job, report, scan.rows, careful)
                 return Outcome(job, split, report, receipt, rows=receipt.rows)
             stashed = [(self._spool.stash([pack(rows)]), len(rows)) for rows in scan.rows if len(rows)]
         files = tuple(file for file, _ in stashed)
@@ -102,12 +102,13 @@ class _Task:
 
         def stage(careful: bool) -> Receipt:
             rows = reconcile.backfill(table, self._spool.tables(outcome.files), changes)
-            return self._stage(outcome.job, report, rows, Cursor(report.high.position, ""), careful)
+            return self._stage(outcome.job, report, rows, careful)
 
         return self._carefully(stage)
 
-    def _stage(self, job: Job, report: Report, rows: Iterable[pa.Table], cursor: Cursor, careful: bool) -> Receipt:
+    def _stage(self, job: Job, report: Report, rows: Iterable[pa.Table], careful: bool) -> Receipt:
         assert job.load
+        cursor = Cursor(report.high.position, "")
         shaped: Iterator[pa.Table] = (shape_rows(job.shape, batch) for batch in rows if len(batch))
         if careful:  # all trial writes come first, or they would wait for the locks of the real one
             with contextlib.closing(Screen(self._blueprint, job.shape)) as screen:
