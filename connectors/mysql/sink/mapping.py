@@ -10,6 +10,7 @@ from pymysql.converters import escape_string
 from wakeline.connectors.errors import TableError
 from wakeline.connectors.mysql.connection import quote
 from wakeline.connectors.mysql.sink.session import Server, modern_name
+from wakeline.connectors.mysql.values.columns import may_be_spoiled
 from wakeline.connectors.schema import Column, Kind, Table
 
 # InnoDB's limits with its usual pages of 16 kB, the last two less some room for headers.
@@ -137,7 +138,7 @@ def is_bit_field(column: Column) -> bool:
 
 
 def _is_native(table: Table, column: Column) -> bool:
-    return bool(column.native) and table.engine in ("mysql", "mariadb")
+    return bool(column.native) and table.engine in ("mysql", "mariadb") and not may_be_spoiled(column)
 
 
 def _native(table: Table, column: Column, server: Server) -> SqlType:
