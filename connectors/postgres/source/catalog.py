@@ -1,0 +1,196 @@
+"""Reads tables from the catalog: cheap stamps that show which have changed, and their full descriptions."""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec import convert
+from msgspec.structs import replace
+from psycopg2.extensions import TRANSACTION_STATUS_IDLE
+
+from wakeline.connectors.findings import Finding
+from wakeline.connectors.postgres.source.column_types import Types
+from wakeline.connectors.postgres.source.identity import Attribute, Member, check_declared, choose_key, obstacles
+from wakeline.connectors.postgres.source.publication import Publication
+from wakeline.connectors.postgres.source.session import Session
+from wakeline.connectors.schema import Column, Table, table_id
+
+# Unlike pg_partition_tree, this takes no lock.
+TREE = """
+WITH RECURSIVE tree (root, member, attachment) AS (
+  SELECT oid, oid, '' FROM pg_class WHERE {roots} AND relkind IN ('r', 'p') AND NOT relispartition
+  UNION ALL
+  SELECT root, inhrelid, i.xmin::text
+  FROM tree JOIN pg_inherits i ON inhparent = member JOIN pg_class c ON c.oid = inhrelid AND relispartition
+)
+"""
+GIVEN = "oid = ANY (%s::oid[])"
+_USERS = """relpersistence <> 't'
+  AND relnamespace NOT IN ('pg_catalog'::regnamespace, 'information_schema'::regnamespace)"""
+
+# Any change to a catalog row gives it another xmin.
+_STAMPS = """
+SELECT root, nspname, relname, concat_ws(' ', stamp, {membership}),
+  root IN (SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND deptype = 'e')
+FROM (
+  SELECT root, sum(hashtextextended(concat_ws(' ', m.oid, m.xmin, relfilenode, attachment,
+    (SELECT sum(xmin::text::int8) FROM pg_attribute WHERE attrelid = member AND attnum > 0),
+    (SELECT sum(xmin::text::int8) FROM pg_index WHERE indrelid = member)), 0)) AS stamp
+  FROM tree JOIN pg_class m ON m.oid = member GROUP BY root
+) stamps JOIN pg_class c ON c.oid = root JOIN pg_namespace n ON n.oid = relnamespace
+"""
+_ENUMS_STAMP = "SELECT concat(count(*), ' ', sum(xmin::text::int8)) FROM pg_enum"
+_TYPES_STAMP = """
+SELECT concat(count(*), ' ', sum(xmin::text::int8)) FROM (
+  SELECT xmin FROM pg_enum
+  UNION ALL SELECT xmin FROM pg_type WHERE typtype IN ('d', 'e', 'r', 'c')
+  UNION ALL SELECT xmin FROM pg_constraint WHERE contypid <> 0
+  UNION ALL SELECT xmin FROM pg_collation
+  UNION ALL SELECT xmin FROM pg_namespace
+  UNION ALL SELECT xmin FROM pg_attribute WHERE attnum > 0 AND attrelid >= 16384
+) versions
+"""
+
+# Attaching a table rewrites the catalog rows of its columns, but not those of its system columns.
+_MEMBERS = """
+SELECT root, {membership}, json_build_object(
+  'oid', m.oid::int8, 'schema', nspname, 'name', m.relname, 'spelled', format('%%I.%%I', nspname, m.relname),
+  'kind', m.relkind, 'logged', m.relpersistence = 'p', 'identity', m.relreplident, 'file', m.relfilenode::int8,
+  'columns_ever', m.relnatts, 'attachment', attachment,
+  'born_attached', EXISTS (
+    SELECT FROM pg_attribute a, pg_attribute system
+    WHERE a.attrelid = member AND a.attinhcount > 0 AND system.attrelid = member AND system.attnum = -1
+      AND a.xmin = system.xmin AND a.cmin = system.cmin),
+  'indexes', ARRAY(
+    SELECT json_build_object('primary', indisprimary, 'immediate', indimmediate, 'identity', indisreplident,
+      'columns', ARRAY(SELECT (SELECT attname FROM pg_attribute WHERE attrelid = member AND attnum = indkey[place])
+                       FROM generate_series(0, indnkeyatts - 1) place ORDER BY place))
+    FROM pg_index WHERE indrelid = member AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL
+    ORDER BY indexrelid),
+  'attributes', ARRAY(
+    SELECT json_build_object('name', attname, 'number', attnum, 'type', atttypid::int8, 'modifier', atttypmod,
+      'native', format_type(atttypid, atttypmod), 'collation', attcollation::int8, 'generated', attgenerated,
+      'required', attnotnull AND NOT EXISTS (
+        SELECT FROM pg_constraint
+        WHERE conrelid = member AND contype = 'n' AND NOT convalidated AND conkey[1] = attnum),
+      'expression', (SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef
+                     WHERE adrelid = member AND adnum = attnum AND attgenerated <> ''),
+      'inputs', ARRAY(SELECT DISTINCT found[1]::int
+                      FROM pg_attrdef, regexp_matches(adbin, ':varattno (\\d+)', 'g') found
+                      WHERE adrelid = member AND adnum = attnum AND attgenerated <> '' ORDER BY 1),
+      'missing', CASE WHEN atthasmissing THEN array_to_string(attmissingval, '') END, 'version', xmin::text)
+    FROM pg_attribute WHERE attrelid = member AND attnum > 0 AND NOT attisdropped ORDER BY attnum))
+FROM tree JOIN pg_class m ON m.oid = member JOIN pg_namespace n ON n.oid = m.relnamespace
+  JOIN pg_class c ON c.oid = root
+"""
+
+
+class Stamp(NamedTuple):
+    table_id: str
+    digest: str
+
+
+@dataclass(frozen=True)
+class Description:
+    table: Table
+    spelled: str
+    obstacles: list[Finding]
+    # Per column, the value of rows that are older than it. Partitions that disagree give more than one.
+    missing: dict[str, set[str | None]]
+    born_attached: set[str]  # the partitions that have had no row and no file but those that the log shows
+
+
+class Catalog:
+    def __init__(self, session: Session) -> None:
+        self._session, self._settings = session, session.settings
+        self._types = Types(session)
+        self._publication = Publication(session)
+
+    def stamps(self, oids: Collection[int] | None = None) -> dict[int, Stamp]:
+        """Of the selected tables, or of those among `oids`."""
+        sql = TREE.format(roots=_USERS if oids is None else GIVEN) + _STAMPS
+        sql = sql.format(membership=self._publication.membership())
+        rows = self._session.query(sql.replace("%%", "%")) if oids is None else self._session.query(sql, list(oids))
+        return {
+            oid: Stamp(table_id(schema, name), digest)
+            for oid, schema, name, digest, of_extension in rows
+            # An extension fills its own tables in the sink too.
+            if self._settings.selects(schema, name)
+            and (not of_extension or table_id(schema, name) in self._settings.tables)
+        }
+
+    def enums_stamp(self) -> str:
+        return str(self._session.value(_ENUMS_STAMP))
+
+    def types_stamp(self) -> str:
+        """Changes with whatever a user's type can be built from, the row types of tables included."""
+        return str(self._session.value(_TYPES_STAMP))
+
+    def selected(self) -> list[Description]:
+        return sorted(self.describe(self.stamps()).values(), key=lambda found: found.table.id)
+
+    def describe(self, oids: Collection[int]) -> dict[int, Description]:
+        """Those of the tables that still exist."""
+        if not oids:
+            return {}
+        idle = self._session.connection.info.transaction_status == TRANSACTION_STATUS_IDLE
+        with self._session.transaction() if idle else contextlib.nullcontext():
+            sql = TREE.format(roots=GIVEN) + _MEMBERS.format(membership=self._publication.membership())
+            trees: dict[tuple[int, str | None], list[Member]] = {}
+            for root, membership, member in self._session.query(sql, list(oids)):
+                trees.setdefault((root, membership), []).append(convert(member, Member))
+            attributes = [attribute for members in trees.values() for attribute in members[0].attributes]
+            self._types.load((each.type for each in attributes), (each.collation for each in attributes))
+        return {root: self._assemble(root, membership, members) for (root, membership), members in trees.items()}
+
+    def _assemble(self, oid: int, membership: str | None, members: list[Member]) -> Description:
+        root = next(member for member in members if member.oid == oid)
+        partitions = [member for member in members if member is not root]
+        leaves = [member for member in members if member.kind != "p"] or [root]
+        name = table_id(root.schema, root.name)
+        declared = tuple(self._settings.keys.get(name, ()))
+        key = choose_key(root, leaves, declared)
+        columns, definitions = [], []
+        for attribute in root.attributes:
+            needed = self._types.definitions(attribute.type, attribute.collation)
+            columns.append(self._column(attribute, needed))
+            definitions += needed
+        private = {
+            "oid": oid,
+            "membership": membership,
+            "file": root.file,
+            "columns_ever": root.columns_ever,
+            "versions": {str(attribute.number): attribute.version for attribute in root.attributes},
+            "whole_old_rows": all(leaf.identity == "f" for leaf in leaves),
+        }
+        if root.kind == "p":
+            private["partitions"] = {str(member.oid): f"{member.attachment} {member.file}" for member in partitions}
+        missing: dict[str, set[str | None]] = {}
+        for leaf in leaves:
+            for attribute in leaf.attributes:
+                missing.setdefault(attribute.name, set()).add(attribute.missing)
+        return Description(
+            Table(
+                root.schema, root.name, "postgresql", tuple(columns), key, tuple(dict.fromkeys(definitions)), private
+            ),
+            root.spelled,
+            check_declared(name, root, declared) + obstacles(name, root, leaves, key),
+            missing,
+            # A table's first file is numbered like the table.
+            {str(member.oid) for member in partitions if member.born_attached and member.file in (0, member.oid)},
+        )
+
+    def _column(self, attribute: Attribute, definitions: list[str]) -> Column:
+        column = self._types.column(
+            attribute.name, attribute.type, attribute.modifier, attribute.native, attribute.collation
+        )
+        private = {**column.private, "number": attribute.number, "modifier": attribute.modifier}
+        if attribute.expression:
+            private |= {"expression": attribute.expression, "inputs": attribute.inputs}
+        if definitions:
+            private["definitions"] = zlib.crc32("\n".join(definitions).encode())
+        return replace(column, nullable=not attribute.required, private=private)

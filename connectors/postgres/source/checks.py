@@ -1,0 +1,125 @@
+"""Tests the server's settings, the user's privileges and the selected tables, and says how to put each right."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from wakeline.connectors.findings import Finding
+from wakeline.connectors.postgres.connection import quote
+from wakeline.connectors.postgres.source.catalog import Catalog, Description
+from wakeline.connectors.postgres.source.publication import Publication
+from wakeline.connectors.postgres.source.session import Session
+from wakeline.connectors.postgres.source.slot import Slot
+
+_ACCESS = """
+SELECT oid, relnamespace::regnamespace::text, has_schema_privilege(relnamespace, 'USAGE'),
+  has_table_privilege(oid, 'SELECT'), row_security_active(oid), pg_has_role(relowner, 'USAGE')
+FROM pg_class WHERE oid = ANY (%s::oid[])
+"""
+# Amazon RDS grants replication through a role.
+_MAY_REPLICATE = """
+SELECT bool_or(rolname = current_user AND (rolsuper OR rolreplication)
+               OR rolname = 'rds_replication' AND pg_has_role(oid, 'MEMBER')) FROM pg_roles
+"""
+
+
+def check(session: Session) -> list[Finding]:
+    if session.version < 130000:
+        return [Finding(f"The source runs PostgreSQL {session.version // 10000}", "Upgrade it to 13 or later.")]
+    if session.value("SELECT pg_is_in_recovery()"):
+        return [Finding("The source is a standby, whose snapshots do not line up with its log", "Use the primary.")]
+    user = session.value("SELECT quote_ident(current_user)")
+    return list(dict.fromkeys([*_server(session, user), *_slot(session), *_tables(session, user)]))
+
+
+def _server(session: Session, user: str) -> Iterator[Finding]:
+    if (level := session.value("SHOW wal_level")) != "logical":
+        fix = "ALTER SYSTEM SET wal_level = logical"
+        yield Finding(f"wal_level is {level}", "Set it to logical and restart the server.", (fix,))
+    if session.value(_MAY_REPLICATE):
+        Slot(session).connect().close()  # pg_hba.conf and max_wal_senders have their say here
+    else:
+        yield Finding(
+            f"The user {user} may not read the log", "Allow replication.", (f"ALTER ROLE {user} REPLICATION",)
+        )
+    standbys = session.value("SHOW synchronous_standby_names")
+    ours = session.value("SHOW application_name").lower()
+    if {"*", ours} & {quoted or bare for quoted, bare in re.findall(r'"([^"]*)"|([^\s,()"]+)', standbys.lower())}:
+        yield Finding(
+            "synchronous_standby_names matches this pipeline, which could then hold up commits for ever",
+            "List the real standbys there by name.",
+        )
+
+
+def _slot(session: Session) -> Iterator[Finding]:
+    slot = Slot(session)
+    if not re.fullmatch("[a-z0-9_]{1,63}", slot.name):
+        yield Finding(f"{slot.name} cannot name a slot", "In source.slot use up to 63 of a-z, 0-9 and _.")
+    elif state := slot.state():
+        if not state["usable"]:
+            yield Finding(f"The slot {slot.name} belongs to another database or plugin", "Set another source.slot.")
+    else:
+        usage = "SELECT count(*), current_setting('max_replication_slots')::int FROM pg_replication_slots"
+        used, limit = session.query(usage)[0]
+        if used >= limit:
+            fix = f"ALTER SYSTEM SET max_replication_slots = {limit + 10}"
+            yield Finding("No replication slot is free", "Drop an unused one, or allow more and restart.", (fix,))
+
+
+def _tables(session: Session, user: str) -> Iterator[Finding]:
+    tables = {found.table.private["oid"]: found for found in Catalog(session).selected()}
+    if not tables:
+        yield Finding(f"No table of {session.settings.address} matches", "Check source.tables and source.exclude.")
+    for name in session.settings.keys.keys() - {found.table.id for found in tables.values()}:
+        yield Finding(f"source.keys names {name}, which is not a selected table", "Spell it schema.table.", fatal=False)
+    owns_all, unpublished = True, []
+    for oid, schema, may_use, may_select, is_filtered, is_owner in session.query(_ACCESS, list(tables)):
+        found = tables[oid]
+        yield from found.obstacles
+        if not may_use:
+            fix = f"GRANT USAGE ON SCHEMA {schema} TO {user}"
+            yield Finding(f"The user {user} may not use the schema {schema}", "Grant that.", (fix,))
+        if not may_select:
+            fix = f"GRANT SELECT ON {found.spelled} TO {user}"
+            yield Finding(f"The user {user} may not read {found.table.id}", "Grant that.", (fix,))
+        if is_filtered:
+            fix = f"ALTER ROLE {user} BYPASSRLS"
+            yield Finding(f"Row security hides rows of {found.table.id} from {user}", "Exempt the user.", (fix,))
+        if not found.table.private["membership"] and not found.obstacles:
+            unpublished.append(found)
+            owns_all &= is_owner
+    yield from _publication(session, user, unpublished, owns_all)
+
+
+def _publication(session: Session, user: str, unpublished: list[Description], owns_all: bool) -> Iterator[Finding]:
+    publication = Publication(session)
+    name, exists = quote(publication.name), publication.exists()
+    additions = tuple(publication.add_sql([found.spelled]) for found in unpublished)
+    if publication.is_ours and not exists:
+        database, may_create = session.query(
+            "SELECT quote_ident(current_database()), has_database_privilege(current_database(), 'CREATE')"
+        )[0]
+        if not may_create:
+            fix = f"GRANT CREATE ON DATABASE {database} TO {user}"
+            yield Finding(f"The user {user} may not own a publication", "Grant that.", (fix,))
+        if not owns_all:
+            yield Finding(
+                f"The user {user} does not own the selected tables, and so cannot publish them",
+                "Have an administrator make the publication.",
+                (publication.create_sql(), *additions, f"ALTER PUBLICATION {name} OWNER TO {user}"),
+            )
+        return
+    if defect := publication.defect():
+        yield defect
+        return
+    owned, via_root = session.query(
+        "SELECT pg_has_role(pubowner, 'USAGE'), pubviaroot FROM pg_publication WHERE pubname = %s", publication.name
+    )[0]
+    if not via_root and any("partitions" in found.table.private for found in unpublished):
+        fix = f"ALTER PUBLICATION {name} SET (publish_via_partition_root = true)"
+        yield Finding(f"The publication {publication.name} sends partitions one by one", "Publish their root.", (fix,))
+    elif unpublished and not (publication.is_ours and owned and owns_all):
+        lacking = ", ".join(found.table.id for found in unpublished)
+        remedy = "Have an administrator add each, with no row filter and no column list, or exclude it."
+        yield Finding(f"The publication {publication.name} lacks {lacking}", remedy, additions)

@@ -1,0 +1,224 @@
+"""Compares the catalog with what the engine knows of each table, and publishes the tables that are new.
+
+The catalog is ahead of the log. A reload needs no care for that, and is reported at once. An alteration or a drop
+is kept pending: until the log shows a row in the new shape, or passes the point where the catalog was read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from psycopg2 import errors
+
+from wakeline.connectors.errors import PipelineError, TransientError
+from wakeline.connectors.postgres.connection import message
+from wakeline.connectors.postgres.source.catalog import Catalog, Description, Stamp
+from wakeline.connectors.postgres.source.evolution import differs, explain, loosened
+from wakeline.connectors.postgres.source.publication import Publication
+from wakeline.connectors.postgres.source.session import Session, lsn_of, position_of
+from wakeline.connectors.postgres.source.slot import START_OVER
+from wakeline.connectors.schema import Alteration, Table
+from wakeline.connectors.source import Altered, Broken, Captured, Dropped, Followed, TableEvent
+
+Events = list[tuple[str, TableEvent]]
+
+
+@dataclass
+class Tracked:
+    table: Table  # as the engine knows it
+    skip: int  # changes up to here are passed over
+    latest: Description | None = None  # as the catalog had it; None if it is gone
+    due: int | None = None  # where `latest` was read, if the engine has yet to hear of it
+    last_row: int = 0  # the position of its latest change
+
+    @property
+    def oid(self) -> int:
+        return int(self.table.private["oid"])
+
+    def alteration(self) -> Alteration | None:
+        return explain(self.table, self.latest) if self.latest and self.due else None
+
+
+class Discovery:
+    def __init__(self, session: Session, known: dict[str, Followed]) -> None:
+        self._session, self._catalog, self._publication = session, Catalog(session), Publication(session)
+        self._broken = {name for name, followed in known.items() if followed.table is None}
+        self._by_name: dict[str, Tracked] = {}
+        self.by_oid: dict[int, Tracked] = {}
+        self.typed: set[int] = set()  # the tables with users' types
+        self.generating: set[int] = set()  # those with generated columns
+        self.pending: dict[str, Tracked] = {}
+        self.events: Events = []  # ready for the next batch
+        self._stamps: dict[int, Stamp] = {}
+        self._types_stamp = self._enums_stamp = ""
+        for name, followed in known.items():
+            if followed.table and session.settings.selects(followed.table.schema, followed.table.name):
+                self._track(Tracked(followed.table, lsn_of(followed.position)))
+            elif followed.table:
+                self._publication.remove(followed.table.private["oid"])
+                self.events.append((name, Dropped(position_of(session.push_log()))))
+
+    def survey(self) -> None:
+        """Looks at every table. Raises TransientError, after all else is done, if one is locked."""
+        if defect := self._publication.defect():
+            raise PipelineError(defect.problem, START_OVER)
+        stale: set[int] = set()
+        if self.typed and (types_stamp := self._catalog.types_stamp()) != self._types_stamp:
+            self._types_stamp, stale = types_stamp, set(self.typed)
+        self._compare(self._catalog.stamps(), self.by_oid.keys(), stale)
+
+    def inspect(self, oids: Collection[int]) -> None:
+        """Looks at some tracked tables."""
+        self._compare(self._catalog.stamps(oids), oids, ())
+
+    def inspect_enums(self) -> None:
+        """The log does not announce a new label, not even before a row that has it."""
+        if (stamp := self._catalog.enums_stamp()) != self._enums_stamp:
+            typed = set(self.typed)
+            self._compare(self._catalog.stamps(typed), typed, typed)
+            self._enums_stamp = stamp
+
+    def reload(self, tracked: Tracked) -> Events:
+        """For a table whose rows in the log cannot be explained."""
+        found = self._catalog.describe(self._catalog.stamps([tracked.oid])).get(tracked.oid)
+        if found and found.table.id == tracked.table.id:
+            return self._capture([found])
+        self._forget(tracked.table.id)
+        return [(tracked.table.id, Dropped(position_of(self._session.push_log())))]
+
+    def break_off(self, name: str, error: str) -> tuple[str, TableEvent]:
+        self._forget(name)
+        self._broken.add(name)
+        return name, Broken(error, position_of(self._session.push_log()))
+
+    def alter_early(self, tracked: Tracked, alteration: Alteration, lsn: int) -> Events:
+        """Reports what is safe to say of a pending alteration before its first row."""
+        loose = loosened(alteration)
+        events: Events = [(tracked.table.id, Altered(loose, position_of(lsn)))] if differs(loose.old, loose.new) else []
+        tracked.table = loose.new
+        self._track(tracked)
+        if loose.new == alteration.new:
+            self._settle(tracked)
+        return events
+
+    def pass_point(self, lsn: int) -> None:
+        """Reports all that was pending below `lsn`, the place of the next frame."""
+        for name, tracked in list(self.pending.items()):
+            if tracked.due and tracked.due < lsn:
+                position = position_of(tracked.due)
+                if alteration := tracked.alteration():
+                    self.events.append((name, Altered(alteration, position)))
+                    tracked.table = alteration.new
+                    self._track(tracked)
+                    self._settle(tracked)
+                else:
+                    self.events.append((name, Dropped(position)))
+                    self._forget(name)
+
+    def _compare(self, stamps: dict[int, Stamp], looked_for: Collection[int], stale: Collection[int]) -> None:
+        wanted = {oid: stamp for oid, stamp in stamps.items() if stamp.table_id not in self._broken}
+        changed = [oid for oid, stamp in wanted.items() if self._stamps.get(oid) != stamp or oid in stale]
+        described = self._catalog.describe(changed)
+        gone = [
+            self.by_oid[oid] for oid in looked_for if oid not in wanted or (oid in changed and oid not in described)
+        ]
+        fresh, altered = [], []
+        for oid, found in described.items():
+            tracked = self.by_oid.get(oid)
+            if found.table.id != wanted[oid].table_id:  # renamed between the two queries; the next look will tell
+                changed.remove(oid)
+            elif tracked and tracked.table.id != found.table.id:
+                gone.append(tracked)
+                fresh.append(found)
+            elif (
+                not tracked
+                or found.obstacles
+                or not found.table.private["membership"]
+                or not explain(tracked.table, found)
+            ):
+                fresh.append(found)
+            elif not differs(tracked.table, found.table):
+                tracked.table, tracked.latest = found.table, found
+                self._settle(tracked)
+            else:
+                altered.append((tracked, found))
+        gone = [tracked for tracked in gone if tracked.latest or not tracked.due]
+        if gone or altered:
+            due = self._session.push_log()
+            for tracked, latest in [*altered, *((tracked, None) for tracked in gone)]:
+                tracked.latest, tracked.due = latest, due
+                self.pending[tracked.table.id] = tracked
+        unfinished = {found.table.private["oid"] for found in fresh}
+        self._stamps.update((oid, wanted[oid]) for oid in changed if oid not in unfinished)
+        for oid in unfinished:
+            self._stamps.pop(oid, None)
+        if fresh:
+            self.events += self._capture(fresh)
+            self._stamps.update((oid, wanted[oid]) for oid in unfinished if oid in self.by_oid)
+
+    def _capture(self, tables: list[Description]) -> Events:
+        """Changes nothing that we track if it raises."""
+        refused = {found.table.id: error for found in tables if (error := self._publish(found))}
+        described = self._catalog.describe([found.table.private["oid"] for found in tables])
+        lsn, events = self._session.push_log(), Events()
+        for found in tables:
+            name, oid = found.table.id, found.table.private["oid"]
+            now = described.get(oid)
+            if (renamed := self.by_oid.get(oid)) and renamed.table.id != name:
+                self._forget(renamed.table.id)
+                if all(other.table.id != renamed.table.id for other in tables):
+                    events.append((renamed.table.id, Dropped(position_of(lsn))))
+            if name in refused:
+                events.append(self.break_off(name, refused[name]))
+            elif now and now.table.id == name:
+                self._forget(name)
+                self._track(Tracked(now.table, lsn, now))
+                events.append((name, Captured(now.table, position_of(lsn))))
+            elif name in self._by_name:
+                self._forget(name)
+                events.append((name, Dropped(position_of(lsn))))
+        return events
+
+    def _publish(self, found: Description) -> str | None:
+        """Returns why the table's changes cannot be had."""
+        publication, name = self._publication, found.table.id
+        try:
+            if found.obstacles:
+                publication.remove(found.table.private["oid"])  # or the application's own updates would fail
+                obstacle = found.obstacles[0]
+                return " ".join([f"{obstacle.problem}.", obstacle.remedy, *obstacle.sql])
+            if found.table.private["membership"]:
+                return None
+            cause = "it was named in the spec"
+            if publication.is_ours:
+                publication.add([found.spelled])
+                return None
+        except errors.LockNotAvailable:
+            raise TransientError(f"{name} is locked, and cannot be published yet") from None
+        except (errors.UndefinedTable, errors.InvalidSchemaName):
+            return None  # it has gone again
+        except errors.ProgrammingError as error:
+            cause = message(self._session.settings.address, error)
+        problem = f"The publication {publication.name} lacks all or part of {name}, and cannot be altered: {cause}"
+        return f"{problem}. Have an administrator run: {publication.add_sql([found.spelled])}"
+
+    def _track(self, tracked: Tracked) -> None:
+        self._by_name[tracked.table.id] = self.by_oid[tracked.oid] = tracked
+        if tracked.table.definitions:
+            self.typed.add(tracked.oid)
+        if any("expression" in column.private for column in tracked.table.columns):
+            self.generating.add(tracked.oid)
+
+    def _settle(self, tracked: Tracked) -> None:
+        tracked.due = None
+        self.pending.pop(tracked.table.id, None)
+
+    def _forget(self, name: str) -> None:
+        if tracked := self._by_name.pop(name, None):
+            self._settle(tracked)
+            self._stamps.pop(tracked.oid, None)
+            if self.by_oid.get(tracked.oid) is tracked:
+                del self.by_oid[tracked.oid]
+                self.typed.discard(tracked.oid)
+                self.generating.discard(tracked.oid)

@@ -1,0 +1,274 @@
+"""The `Log` interface on a replication slot: cuts the stream into batches, and sets table events among the rows."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import psycopg2
+import pyarrow as pa
+
+from wakeline.connectors.errors import TransientError
+from wakeline.connectors.positions import Cursor, Position
+from wakeline.connectors.postgres.connection import message
+from wakeline.connectors.postgres.source.completion import complete
+from wakeline.connectors.postgres.source.discovery import Discovery, Tracked
+from wakeline.connectors.postgres.source.frames import BOUNDARY, RELATION, TRUNCATE, Frames
+from wakeline.connectors.postgres.source.messages import Shape, parse_relation, parse_truncate
+from wakeline.connectors.postgres.source.session import Session, cursor_at, lsn_of, parse_lsn, position_of
+from wakeline.connectors.postgres.source.slot import Slot
+from wakeline.connectors.postgres.source.stream import Stream, damaged
+from wakeline.connectors.postgres.source.tuples import Decoder, MisfitError, widen
+from wakeline.connectors.source import Followed, LogBatch, SourceSettings, TableEvent, Truncated
+
+Items = list[tuple[str, pa.Table | TableEvent]]
+
+_SURVEY_SECONDS = 3.0
+_VISIBILITY_POLL_SECONDS = 0.005
+
+
+@dataclass(frozen=True)
+class _Notice:
+    """A frame that says something of a table: a new shape, the shape of one of its partitions, or (None) TRUNCATE."""
+
+    at: int
+    lsn: int
+    oid: int
+    shape: Shape | None
+
+
+class PostgresLog:
+    def __init__(self, settings: SourceSettings, cursor: Cursor, known: dict[str, Followed]) -> None:
+        self._settings, self._session = settings, Session(settings)
+        self._cursor, self._time = lsn_of(cursor.position), -1
+        self._in_pieces = False  # the last batch ended inside a transaction
+        self._shapes: dict[int, Shape] = {}
+        self._decoders: dict[int, Decoder] = {}
+        self._root = 0  # the table whose shape was the last frame of the last batch
+        self._snapshot, self._surveyed = "", 0.0
+        self._horizon = self._flushed = self._inspected = 0
+        with contextlib.ExitStack() as on_failure, self._session.errors():
+            on_failure.callback(self._session.close)
+            self._stream = on_failure.enter_context(contextlib.closing(Stream(self._session, cursor)))
+            self._discovery = Discovery(self._session, known)
+            self._survey()
+            on_failure.pop_all()
+
+    def read(self, timeout: float) -> LogBatch | None:
+        end = time.monotonic() + timeout
+        with self._session.errors():
+            while True:
+                if not self._in_pieces and time.monotonic() - self._surveyed > _SURVEY_SECONDS:
+                    self._survey_in_passing()
+                if not len(window := self._window()):
+                    self._stream.fill(0 if self._discovery.events else end - time.monotonic())
+                    window = self._window()
+                if batch := self._batch(window):
+                    return batch
+                if time.monotonic() >= end:
+                    return None
+
+    def mark(self) -> Position:
+        with self._session.errors():
+            self._survey()
+            return position_of(self._session.push_log())
+
+    def release(self, cursor: Cursor) -> None:
+        self._stream.release(lsn_of(cursor.position))
+
+    def keep_alive(self) -> None:
+        self._stream.keep_alive()
+
+    def retained_bytes(self) -> int | None:
+        with self._session.errors():
+            return Slot(self._session).retained_bytes()
+
+    def close(self) -> None:
+        self._stream.close()
+        self._session.close()
+
+    def _survey(self) -> None:
+        self._surveyed = time.monotonic()
+        snapshot, flushed = self._session.query("SELECT pg_current_snapshot()::text, pg_current_wal_flush_lsn()")[0]
+        self._horizon, self._flushed = int(snapshot.split(":")[1]), parse_lsn(flushed)
+        if snapshot != self._snapshot:  # or else nothing has been committed, on the whole server
+            self._discovery.survey()
+            self._snapshot = snapshot
+
+    def _survey_in_passing(self) -> None:
+        try:
+            self._survey()
+        except TransientError:  # a locked table can wait, and the stream will show a lost server
+            self._surveyed = time.monotonic()
+
+    def _window(self) -> Frames:
+        """The frames that could make the next batch: whole transactions, or a piece of one."""
+        frames = self._stream.frames
+        boundaries = np.flatnonzero(frames["kind"] == BOUNDARY)
+        if len(boundaries):
+            return frames[: boundaries[0 if self._in_pieces else -1] + 1]
+        return frames if self._stream.is_full else frames[:0]
+
+    def _batch(self, frames: Frames) -> LogBatch | None:
+        notices = self._notices(frames)
+        if len(frames):
+            if not self._consult_catalog(frames, notices):
+                self._stream.keep_alive()
+                time.sleep(_VISIBILITY_POLL_SECONDS)
+                return None
+            if not self._in_pieces:
+                self._discovery.pass_point(int(frames["lsn"][0]))
+            frames = frames[: self._cut(frames, notices)]
+        elif self._in_pieces:
+            return None
+        items: Items = [*self._discovery.events]
+        self._discovery.events.clear()
+        if not len(frames):
+            return LogBatch(items, cursor_at(self._cursor, self._stream.token), max(self._time, 0)) if items else None
+        items += self._items(frames, [notice for notice in notices if notice.at < len(frames)])
+        self._stream.consume(len(frames))
+        last, newest = frames[-1], int(frames["time"].max())
+        self._in_pieces = last["kind"] != BOUNDARY
+        if self._in_pieces:
+            return LogBatch(items, None, newest)
+        before = self._cursor, self._time
+        self._cursor = int(last["lsn"])
+        self._time = newest or (0 if self._cursor >= self._flushed else max(self._time, 0))
+        if not items and before == (self._cursor, self._time):
+            return None
+        return LogBatch(items, cursor_at(self._cursor, self._stream.token), self._time)
+
+    def _notices(self, frames: Frames) -> list[_Notice]:
+        notices: list[_Notice] = []
+        root, root_at = self._root, -1
+        for at in np.flatnonzero((frames["kind"] == RELATION) | (frames["kind"] == TRUNCATE)).tolist():
+            frame = frames[at]
+            lsn, body = int(frame["lsn"]), self._stream.data[frame["start"] : frame["end"]].tobytes()
+            if frame["kind"] == TRUNCATE:
+                notices += [_Notice(at, lsn, oid, None) for oid in parse_truncate(body)]
+                continue
+            shape = parse_relation(body)
+            # A partition is described right after its root, and then its rows come under the root's number.
+            if at == root_at + 1 and self._is_partition(shape.oid, root, frames[at + 1 : at + 2]):
+                notices.append(_Notice(at, lsn, root, shape))
+            else:
+                notices.append(_Notice(at, lsn, shape.oid, shape))
+                root, root_at = shape.oid, at
+        return notices
+
+    def _is_partition(self, oid: int, root: int, following: Frames) -> bool:
+        tracked = self._discovery.by_oid.get(root)
+        if not tracked or oid == root or "partitions" not in tracked.table.private:
+            return False
+        return oid not in self._discovery.by_oid and (not len(following) or following["oid"][0] == root)
+
+    def _consult_catalog(self, frames: Frames, notices: list[_Notice]) -> bool:
+        """Brings what we know of the tables up to these frames. False if a transaction of theirs is not visible yet."""
+        if frames["lsn"][-1] <= self._inspected:
+            return True
+        tracked = self._discovery.by_oid
+        described = [notice for notice in notices if notice.oid in tracked and notice.lsn > tracked[notice.oid].skip]
+        moved = frames["lacks"] & ((frames["old"] > 0) | bool(self._discovery.generating))
+        if described or moved.any():
+            watermark = self._session.watermark()
+            xids = np.concatenate([frames["xid"][[notice.at for notice in described]], frames["xid"][moved]])
+            if not all(watermark.contains(b"", xid) for xid in np.unique(widen(xids, self._horizon)).tolist()):
+                return False
+        if described:
+            self._discovery.inspect({notice.oid for notice in described})
+        if self._discovery.typed and np.isin(frames["oid"], list(self._discovery.typed)).any():
+            self._discovery.inspect_enums()
+        if frames["kind"][-1] == BOUNDARY:
+            self._inspected = int(frames["lsn"][-1])
+        return True
+
+    def _cut(self, frames: Frames, notices: list[_Notice]) -> int:
+        """How many frames can go into one batch, so that table events fall in its first transaction only."""
+        lsns, count = frames["lsn"], len(frames)
+        first = int(lsns[0])
+        limits = [tracked.due for tracked in self._discovery.pending.values() if tracked.due and tracked.due >= first]
+        for notice in notices:
+            tracked = self._discovery.by_oid.get(notice.oid)
+            if tracked and notice.lsn > max(first, tracked.skip) and (tracked.due or not notice.shape):
+                limits.append(notice.lsn - 1)
+                break
+        if limits and not self._in_pieces:
+            count = int(np.searchsorted(lsns, min(limits), "right"))
+            while count < len(frames) and frames["kind"][count - 1] != BOUNDARY:
+                count += 1
+        return count
+
+    def _items(self, frames: Frames, notices: list[_Notice]) -> Items:
+        self._root = notices[-1].oid if notices and notices[-1].at == len(frames) - 1 else 0
+        by_table: dict[int, list[_Notice]] = {}
+        for notice in notices:
+            by_table.setdefault(notice.oid, []).append(notice)
+        oids = frames["oid"]
+        changes = np.flatnonzero(oids)
+        changes = changes[np.argsort(oids[changes], kind="stable")]
+        starts = np.flatnonzero(np.diff(oids[changes])) + 1
+        groups = {int(oids[group[0]]): group for group in np.split(changes, starts) if len(group)}
+        items: Items = []
+        for oid in dict.fromkeys([*groups, *by_table]):
+            items += self._table_items(oid, frames, groups.get(oid, changes[:0]), by_table.get(oid, []))
+        return items
+
+    def _table_items(self, oid: int, frames: Frames, places: np.ndarray, notices: list[_Notice]) -> Items:
+        shape, tracked = self._shapes.get(oid), self._discovery.by_oid.get(oid)
+        if len(places) and not shape and not any(notice.at < places[0] for notice in notices):
+            raise damaged("a row comes before the description of its table")
+        self._shapes.update((oid, each.shape) for each in notices if each.shape and each.shape.oid == oid)
+        if not tracked:
+            return []
+        name, items, start = tracked.table.id, Items(), 0
+        try:
+            for notice in notices:
+                if notice.shape and notice.shape.oid != oid:
+                    self._check_partition(tracked, notice.shape, notice.lsn)
+                elif notice.shape != shape or tracked.due or not notice.shape:
+                    end = int(np.searchsorted(places, notice.at))
+                    self._add_rows(items, tracked, shape, frames.take(places[start:end]))
+                    start, shape = end, notice.shape or shape
+                    if not notice.shape and notice.lsn > tracked.skip:
+                        self._admit(items, tracked, shape, notice.lsn)
+                        items.append((name, Truncated(position_of(notice.lsn))))
+            self._add_rows(items, tracked, shape, frames.take(places[start:]))
+        except MisfitError:
+            return [*self._discovery.reload(tracked)]
+        except (psycopg2.ProgrammingError, psycopg2.DataError) as error:
+            said = message(self._settings.address, error)
+            problem = f"Cannot work out the values of {name} that the log leaves out: {said}. Run `wakeline check`."
+            return [self._discovery.break_off(name, problem)]
+        return items
+
+    def _check_partition(self, tracked: Tracked, shape: Shape, lsn: int) -> None:
+        if lsn > tracked.skip and tracked.latest:
+            known = str(shape.oid) in tracked.latest.table.private["partitions"]
+            if not known or not (shape.identifies(tracked.table) or shape.identifies(tracked.latest.table)):
+                raise MisfitError
+
+    def _admit(self, items: Items, tracked: Tracked, shape: Shape | None, lsn: int) -> Decoder:
+        """Readies the table for a change in this shape, with an alteration if need be."""
+        if shape is None:
+            raise damaged(f"{tracked.table.id} changes before it is described")
+        alteration = tracked.alteration()
+        if alteration and shape.fits(alteration.new) and not items and tracked.last_row != lsn:
+            items += self._discovery.alter_early(tracked, alteration, lsn - 1)
+        tracked.last_row = lsn
+        decoder = self._decoders.get(shape.oid)
+        if not decoder or decoder.shape is not shape or decoder.table is not tracked.table:
+            if not shape.fits(tracked.table):
+                raise MisfitError
+            decoder = self._decoders[shape.oid] = Decoder(tracked.table, shape, self._settings.before_images)
+        return decoder
+
+    def _add_rows(self, items: Items, tracked: Tracked, shape: Shape | None, frames: Frames) -> None:
+        frames = frames[np.searchsorted(frames["lsn"], tracked.skip, "right") :]
+        if len(frames):
+            decoder = self._admit(items, tracked, shape, int(frames["lsn"][0]))
+            tracked.last_row = int(frames["lsn"][-1])
+            changes = decoder.decode(self._stream.data, frames, self._horizon)
+            latest = tracked.latest.table if tracked.latest else None
+            items.append((tracked.table.id, complete(self._session, tracked.table, latest, changes, decoder.unsent)))

@@ -1,0 +1,78 @@
+"""The publication, which says whose changes the server sends."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Sequence
+
+from wakeline.connectors.findings import Finding
+from wakeline.connectors.postgres.connection import literal, quote
+from wakeline.connectors.postgres.source.session import Session
+
+_OPERATIONS = ("insert", "update", "delete", "truncate")
+_LONGEST_NAME = 63
+
+
+def default_name(pipeline: str) -> str:
+    """For the slot and the publication. A slot's name may hold only lower-case letters, digits and underscores."""
+    name = "wakeline_" + re.sub("[^a-z0-9]", "_", pipeline.lower())
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 9]}_{zlib.crc32(pipeline.encode()):08x}"
+
+
+class Publication:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.is_ours = session.settings.publication is None
+        self.name = session.settings.publication or default_name(session.settings.pipeline)
+
+    def membership(self) -> str:
+        """SQL for what publishes all rows and columns of the table `c`. A table that left and came back has another."""
+        listed = "SELECT oid FROM pg_publication_rel WHERE prpubid = p.oid AND prrelid = c.oid"
+        ways = [f"({listed})"]
+        if self._session.version >= 150000:
+            in_schema = "SELECT oid FROM pg_publication_namespace WHERE pnpubid = p.oid AND pnnspid = c.relnamespace"
+            ways = [f"({listed} AND prqual IS NULL AND prattrs IS NULL)", f"({in_schema})"]
+        name = literal(self.name).replace("%", "%%")
+        return f"""(SELECT (CASE WHEN puballtables THEN p.oid ELSE coalesce({", ".join(ways)}) END)::text
+            FROM pg_publication p WHERE pubname = {name} AND (pubviaroot OR c.relkind <> 'p'))"""
+
+    def exists(self) -> bool:
+        return bool(self._session.query("SELECT FROM pg_publication WHERE pubname = %s", self.name))
+
+    def defect(self) -> Finding | None:
+        """What keeps it from carrying every change of its tables."""
+        operations = " AND ".join(f"pub{operation}" for operation in _OPERATIONS)
+        complete = self._session.value(f"SELECT {operations} FROM pg_publication WHERE pubname = %s", self.name)
+        if complete is None:
+            return Finding(f"The publication {self.name} does not exist", "Create it.", (self.create_sql(),))
+        if complete:
+            return None
+        fix = f"ALTER PUBLICATION {quote(self.name)} SET (publish = '{', '.join(_OPERATIONS)}')"
+        return Finding(f"The publication {self.name} leaves out some kinds of change", "Publish them all.", (fix,))
+
+    def create_sql(self) -> str:
+        # Since 18, updates fail if the replica identity has a generated column that is not published.
+        generated = ", publish_generated_columns = stored" if self._session.version >= 180000 else ""
+        return f"CREATE PUBLICATION {quote(self.name)} WITH (publish_via_partition_root = true{generated})"
+
+    def add_sql(self, spelled: Sequence[str]) -> str:
+        return f"ALTER PUBLICATION {quote(self.name)} ADD TABLE {', '.join(f'ONLY {table}' for table in spelled)}"
+
+    def add(self, spelled: Sequence[str]) -> None:
+        self._alter(self.add_sql(spelled))
+
+    def remove(self, oid: int) -> None:
+        """Takes a table out, if it is in and we may."""
+        listed = """SELECT prrelid::regclass::text FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid
+            WHERE pubname = %s AND prrelid = %s AND pg_has_role(pubowner, 'USAGE')"""
+        if self.is_ours and (spelled := self._session.value(listed, self.name, oid)):
+            self._alter(f"ALTER PUBLICATION {quote(self.name)} DROP TABLE ONLY {spelled}")
+
+    def drop(self) -> None:
+        if self.is_ours:
+            self._session.query(f"DROP PUBLICATION IF EXISTS {quote(self.name)}")
+
+    def _alter(self, statement: str) -> None:
+        # Its lock holds up no write. It waits for a vacuum or an index build; autovacuum gives way after a second.
+        self._session.query(f"SET LOCAL lock_timeout = '3s'; {statement}")

@@ -1,0 +1,151 @@
+"""A lazily opened SQL session on the source, and what it can say about the log and about open transactions."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+from psycopg2.extensions import connection as Connection
+
+from wakeline.connectors.positions import Cursor, Position, Watermark
+from wakeline.connectors.postgres.connection import connect, translated
+from wakeline.connectors.postgres.copy import copy_out
+from wakeline.connectors.source import SourceSettings
+
+PATIENCE = 25.0  # seconds that the server may take over a small question
+_PAGE_HEADER, _SEGMENT_HEADER = 24, 40
+
+
+def position_of(lsn: int) -> Position:
+    return lsn.to_bytes(8)
+
+
+def lsn_of(position: Position) -> int:
+    return int.from_bytes(position)
+
+
+def parse_lsn(text: str) -> int:
+    high, low = text.split("/")
+    return int(high, 16) << 32 | int(low, 16)
+
+
+def format_lsn(lsn: int) -> str:
+    return f"{lsn >> 32:X}/{lsn & 0xFFFFFFFF:X}"
+
+
+def cursor_at(lsn: int, token: bytes) -> Cursor:
+    return Cursor(position_of(lsn), format_lsn(lsn), token)
+
+
+@contextlib.contextmanager
+def deadline(connection: Connection, seconds: float | None) -> Iterator[None]:
+    """Cuts the connection if the block lasts too long. TCP keep-alives miss a stuck proxy, which answers them."""
+    if seconds is None:
+        yield
+        return
+    with socket.socket(fileno=os.dup(connection.fileno())) as line:
+
+        def cut() -> None:
+            with contextlib.suppress(OSError):
+                line.shutdown(socket.SHUT_RDWR)
+
+        timer = threading.Timer(seconds, cut)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+
+class Session:
+    """Its methods raise the driver's errors: call them inside `errors`."""
+
+    def __init__(self, settings: SourceSettings) -> None:
+        self.settings = settings
+        self._connection: Connection | None = None
+
+    @property
+    def connection(self) -> Connection:
+        if self._connection is None or self._connection.closed:
+            self._connection = connect(self.settings.address, f"wakeline {self.settings.pipeline}")
+            # None of our commits waits for a standby, and no wait for a lock outlasts our patience.
+            self.query(
+                "SET synchronous_commit = local; SET default_transaction_read_only = off; SET lock_timeout = '20s'"
+            )
+        return self._connection
+
+    @property
+    def version(self) -> int:
+        return self.connection.server_version
+
+    def errors(self) -> contextlib.AbstractContextManager[None]:
+        return translated(self.settings.address)
+
+    def query(self, sql: str, *values: Any, patience: float | None = PATIENCE) -> list[tuple[Any, ...]]:
+        connection = self.connection
+        with deadline(connection, patience), connection.cursor() as cursor:
+            cursor.execute(sql, values or None)
+            return cursor.fetchall() if cursor.description else []
+
+    def value(self, sql: str, *values: Any) -> Any:
+        rows = self.query(sql, *values)
+        return rows[0][0] if rows else None
+
+    def fetch(self, select: str, names: Sequence[str], patience: float | None = None) -> pa.Table:
+        """A whole result, as the text that scans and the log give too."""
+        with deadline(self.connection, patience):
+            parts = list(copy_out(self.connection, select, names))
+        return pa.concat_tables(parts) if parts else pa.schema([(name, pa.string()) for name in names]).empty_table()
+
+    @contextlib.contextmanager
+    def transaction(self, first: str = "") -> Iterator[None]:
+        """Read-only, under one snapshot. `first` runs before that snapshot is taken."""
+        connection = self.connection
+        try:
+            self.query(f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {first}")
+            yield
+        finally:
+            if not connection.closed:
+                self.query("ROLLBACK")
+
+    def watermark(self) -> Watermark:
+        """The transactions that are visible now, or to the open transaction."""
+        snapshot, inserted = self.query("SELECT pg_current_snapshot()::text, pg_current_wal_insert_lsn()")[0]
+        _, horizon, running = snapshot.split(":")
+        lsn, (page, segment) = parse_lsn(inserted), self._wal_sizes
+        # After a record that fills its page the insert position lies past the next header, where no cursor stops.
+        if lsn % segment == _SEGMENT_HEADER:
+            lsn -= _SEGMENT_HEADER
+        elif lsn % page == _PAGE_HEADER:
+            lsn -= _PAGE_HEADER
+        return Watermark(position_of(lsn), int(horizon), frozenset(int(xid) for xid in running.split(",") if xid))
+
+    def push_log(self) -> int:
+        """Commits an empty transaction, so that the log is flushed past the returned position.
+
+        No record starts at that position, since it is odd, and every transaction that is logged now sorts below it.
+        """
+        # A commit with a message is flushed at once, a bare one only at the WAL writer's next round.
+        write = "pg_logical_emit_message(true, 'wakeline', '')" if self._may_emit else "pg_current_xact_id()"
+        return parse_lsn(self.value(f"SELECT pg_current_wal_insert_lsn(), {write}")) + 1
+
+    @functools.cached_property
+    def _may_emit(self) -> bool:
+        allowed = "SELECT bool_and(has_function_privilege(oid, 'EXECUTE')) FROM pg_proc WHERE proname = %s"
+        return bool(self.value(allowed, "pg_logical_emit_message"))
+
+    @functools.cached_property
+    def _wal_sizes(self) -> tuple[int, ...]:
+        segment = "pg_size_bytes(current_setting('wal_segment_size'))"
+        return self.query(f"SELECT current_setting('wal_block_size')::int, {segment}")[0]
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()

@@ -1,0 +1,132 @@
+"""The replication slot, which keeps the log, and the proof that a server's log goes on from a cursor."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import Any
+
+from psycopg2 import errors
+from psycopg2.extensions import connection as Connection
+from psycopg2.extensions import new_type, register_type
+
+from wakeline.connectors.errors import PipelineError, SetupError, TransientError
+from wakeline.connectors.positions import Cursor
+from wakeline.connectors.postgres.connection import connect
+from wakeline.connectors.postgres.source.publication import default_name
+from wakeline.connectors.postgres.source.session import PATIENCE, Session, cursor_at, deadline, lsn_of, parse_lsn
+
+START_OVER = "Changes may be missing. Start over: run `wakeline drop`, then run again with `sink.existing: replace`."
+_SECONDS_TO_LET_GO = 10
+
+
+class Slot:
+    def __init__(self, session: Session) -> None:
+        self._session, self._settings = session, session.settings
+        self.name = self._settings.slot or default_name(self._settings.pipeline)
+
+    def state(self) -> dict[str, Any] | None:
+        """Its row of pg_replication_slots, whose columns differ from version to version."""
+        sql = """SELECT to_jsonb(s)
+            || jsonb_build_object('usable', database = current_database() AND plugin = 'pgoutput')
+            FROM pg_replication_slots s WHERE slot_name = %s"""
+        state: dict[str, Any] | None = self._session.value(sql, self.name)
+        return state
+
+    def connect(self) -> Connection:
+        return connect(self._settings.address, f"wakeline {self._settings.pipeline}", replication="database")
+
+    def create(self) -> Cursor:
+        with contextlib.closing(self.connect()) as connection:
+            token = _identify(connection)
+        state = self._await_release(terminate=False)
+        if state and not state["usable"]:
+            raise SetupError(f"The slot {self.name} belongs to another database or plugin", "Set another source.slot.")
+        if state and state["active"]:
+            raise SetupError(f"The slot {self.name} is in use", "Stop its reader, or rename this pipeline.")
+        if state and self._settings.slot and not _is_invalid(state):
+            self._session.push_log()
+            sql = "SELECT end_lsn FROM pg_replication_slot_advance(%s, pg_current_wal_lsn())"
+        else:
+            if state:
+                self._session.query("SELECT pg_drop_replication_slot(%s)", self.name)
+            failover = ", failover => true" if self._session.version >= 170000 else ""
+            # The server waits for the transactions that are open now, however long they take.
+            sql = f"""SET LOCAL lock_timeout = 0;
+                SELECT lsn FROM pg_create_logical_replication_slot(%s, 'pgoutput'{failover})"""
+        return cursor_at(parse_lsn(self._session.query(sql, self.name, patience=None)[0][0]), token)
+
+    def verify(self, connection: Connection, cursor: Cursor) -> bytes:
+        """Raises unless the log goes on from `cursor` without a gap. Returns the token for this server's cursors."""
+        token, lsn = _identify(connection), lsn_of(cursor.position)
+        (system, timeline), (our_system, our_timeline) = token.split(), cursor.token.split()
+        if system != our_system:
+            raise PipelineError(f"The source is not the server on which the slot {self.name} was made", START_OVER)
+        if self._session.value("SELECT pg_is_in_recovery()"):
+            raise TransientError("The source is a standby", "Promote it, or point source.url at the primary.")
+        if timeline == our_timeline:
+            end = parse_lsn(self._session.value("SELECT pg_current_wal_insert_lsn()"))
+        else:
+            end = _switch_points(connection, int(timeline)).get(int(our_timeline), 0)
+        state = self.state()
+        if not state or not state["usable"]:
+            problem = "is gone"
+        elif _is_invalid(state):
+            problem = "was invalidated by the server"
+        elif lsn > end:
+            problem = f"is on a server whose log lacks changes that were read already, up to {cursor.label}"
+        elif parse_lsn(state["confirmed_flush_lsn"] or "FFFFFFFF/FFFFFFFF") > lsn:
+            problem = f"was made anew or read by someone else: it has passed {cursor.label}"
+        else:
+            return token
+        raise PipelineError(f"The replication slot {self.name} {problem}", START_OVER)
+
+    def take_over(self) -> None:
+        """Ends the session of an earlier reader."""
+        state = self._await_release(terminate=True)
+        if state and state["usable"] and state["active"]:
+            raise TransientError(f"The slot {self.name} is still held by process {state['active_pid']}", "End it.")
+
+    def retained_bytes(self) -> int | None:
+        sql = "SELECT (pg_current_wal_lsn() - restart_lsn)::int8 FROM pg_replication_slots WHERE slot_name = %s"
+        retained: int | None = self._session.value(sql, self.name)
+        return retained
+
+    def drop(self) -> None:
+        if self._settings.slot is None and (state := self.state()) and state["usable"]:
+            self.take_over()
+            self._session.query("SELECT pg_drop_replication_slot(%s)", self.name)
+
+    def _await_release(self, terminate: bool) -> dict[str, Any] | None:
+        end = time.monotonic() + _SECONDS_TO_LET_GO
+        while (state := self.state()) and state["usable"] and state["active"] and time.monotonic() < end:
+            if terminate:
+                with contextlib.suppress(errors.InsufficientPrivilege):  # another user's; it may yet end by itself
+                    self._session.query("SELECT pg_terminate_backend(%s)", state["active_pid"])
+            time.sleep(0.02)
+        return state
+
+
+def _is_invalid(state: dict[str, Any]) -> bool:
+    return state["wal_status"] == "lost" or bool(state.get("invalidation_reason") or state.get("conflicting"))
+
+
+def _command(connection: Connection, command: str) -> tuple[Any, ...]:
+    with deadline(connection, PATIENCE), connection.cursor() as cursor:
+        cursor.execute(command)
+        return cursor.fetchall()[0]
+
+
+def _identify(connection: Connection) -> bytes:
+    system, timeline, *_ = _command(connection, "IDENTIFY_SYSTEM")
+    return f"{system} {timeline}".encode()
+
+
+def _switch_points(connection: Connection, timeline: int) -> dict[int, int]:
+    """For each timeline that this one descends from, where they part."""
+    if timeline == 1:
+        return {}
+    # Before 14 the server calls this text a bytea, without encoding it as one.
+    register_type(new_type((17,), "UNENCODED", lambda text, _: text), connection)
+    lines = [line.split() for line in _command(connection, f"TIMELINE_HISTORY {timeline}")[1].splitlines()]
+    return {int(line[0]): parse_lsn(line[1]) for line in lines if line and line[0].isdigit()}

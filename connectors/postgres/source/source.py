@@ -1,0 +1,194 @@
+"""The `Source` interface on PostgreSQL. Its scans are exact: each reports the snapshot that it ran under."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Generator, Iterator, Sequence
+
+import numpy as np
+import psycopg2
+import pyarrow as pa
+from psycopg2 import errors
+
+from wakeline.connectors.errors import SchemaMovedError, SetupError, TableError
+from wakeline.connectors.findings import Finding
+from wakeline.connectors.positions import Cursor, Key, KeyRange
+from wakeline.connectors.postgres.connection import message
+from wakeline.connectors.postgres.copy import copy_out
+from wakeline.connectors.postgres.source import selects
+from wakeline.connectors.postgres.source.catalog import GIVEN, TREE, Catalog
+from wakeline.connectors.postgres.source.checks import check
+from wakeline.connectors.postgres.source.evolution import still_describes
+from wakeline.connectors.postgres.source.publication import Publication
+from wakeline.connectors.postgres.source.session import Session
+from wakeline.connectors.postgres.source.slot import Slot
+from wakeline.connectors.schema import Kind, Table
+from wakeline.connectors.source import Followed, Log, Moment, Scan, SourceSettings
+
+# A transaction keeps its locks until it is visible. Its id, unlike its virtual id, stays the same when it is prepared.
+_WRITERS = """
+, locks AS MATERIALIZED (SELECT * FROM pg_locks WHERE granted)
+SELECT transactionid::text FROM locks WHERE locktype = 'transactionid' AND mode = 'ExclusiveLock'
+AND virtualtransaction IN (
+  SELECT virtualtransaction FROM locks
+  WHERE relation IN (SELECT member FROM tree)
+    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+    AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock'))
+"""
+_SIZES = """
+SELECT reltuples, pg_relation_size(oid), coalesce(pg_relation_size(nullif(reltoastrelid, 0)), 0), relpages
+FROM tree JOIN pg_class ON oid = member WHERE relkind = 'r'
+"""
+_PAGE_BYTES, _USUAL_ROW_BYTES = 8192, 100
+
+
+class PostgresSource:
+    def __init__(self, settings: SourceSettings) -> None:
+        self._settings = settings
+        self._session = Session(settings)
+        self._catalog, self._slot = Catalog(self._session), Slot(self._session)
+        self._publication = Publication(self._session)
+
+    def check(self) -> list[Finding]:
+        with self._session.errors():
+            return check(self._session)
+
+    def tables(self) -> list[Table]:
+        with self._session.errors():
+            return [found.table for found in self._catalog.selected()]
+
+    def pin(self) -> Cursor:
+        with self._session.errors():
+            if self._session.value("SELECT pg_is_in_recovery()"):
+                raise SetupError("The source is a standby", "Point source.url at the primary.")
+            # The publication comes first: the slot sees the catalog as it was at each change.
+            if self._publication.is_ours and not self._publication.exists():
+                self._session.query(self._publication.create_sql())
+            if defect := self._publication.defect():
+                raise SetupError(defect.problem, "Run `wakeline check` for the SQL that mends it.")
+            fit = [found for found in self._catalog.selected() if not found.obstacles]
+            unpublished = [found.spelled for found in fit if not found.table.private["membership"]]
+            if unpublished and self._publication.is_ours:
+                # The log tries again table by table, and reports those that fail.
+                with contextlib.suppress(errors.ProgrammingError):
+                    self._publication.add(unpublished)
+            return self._slot.create()
+
+    def relocate(self, cursor: Cursor) -> Cursor:
+        with self._session.errors(), contextlib.closing(self._slot.connect()) as connection:
+            self._slot.verify(connection, cursor)
+        return cursor
+
+    def follow(self, cursor: Cursor, known: dict[str, Followed]) -> Log:
+        from wakeline.connectors.postgres.source.log import PostgresLog  # which imports Numba
+
+        return PostgresLog(self._settings, cursor, known)
+
+    def unsettled(self, table: Table) -> set[str]:
+        with self._session.errors():
+            return {xid for (xid,) in self._session.query(TREE.format(roots=GIVEN) + _WRITERS, [table.private["oid"]])}
+
+    def estimate(self, table: Table) -> tuple[int, int]:
+        with self._session.errors():
+            sizes = self._session.query(TREE.format(roots=GIVEN) + _SIZES, [table.private["oid"]])
+        rows = total = 0
+        for tuples, heap, toast, pages in sizes:
+            row_bytes = pages * _PAGE_BYTES / tuples if tuples > 0 and pages else _USUAL_ROW_BYTES
+            rows, total = rows + round((heap or 0) / row_bytes), total + (heap or 0) + toast
+        return rows, total
+
+    def cut(self, table: Table, within: KeyRange, rows: int, where: str | None = None) -> Key | None:
+        select = selects.in_range(table, selects.listed(table.key), within, where)
+        order = ", ".join(selects.key_terms(table))
+        keys = self._keys(table, f"{select} ORDER BY {order} OFFSET {rows - 1:d} LIMIT 2", where)
+        return keys[0] if len(keys) == 2 else None
+
+    def last_key(self, table: Table) -> Key | None:
+        select = selects.in_range(table, selects.listed(table.key), KeyRange(), None)
+        order = ", ".join(f"{term} DESC" for term in selects.key_terms(table))
+        return next(iter(self._keys(table, f"{select} ORDER BY {order} LIMIT 1")), None)
+
+    def scan(
+        self, table: Table, within: KeyRange, where: str | None = None, hook: Callable[[Moment], None] | None = None
+    ) -> contextlib.AbstractContextManager[Scan]:
+        return self._scan(table, selects.in_range(table, selects.listed(table.names), within, where), where, hook)
+
+    def lookup(self, table: Table, keys: pa.Table) -> contextlib.AbstractContextManager[Scan]:
+        return self._scan(table, selects.with_keys(table, table.names, keys), None, None)
+
+    def locate(self, table: Table, keys: pa.Table, bounds: Sequence[Key]) -> pa.Array:
+        columns = [table.column(name) for name in table.key]
+        if not bounds or not len(keys):
+            return pa.array(np.zeros(len(keys), np.int64))
+        if [column.kind for column in columns] == [Kind.INTEGER]:
+            numbers = keys[table.key[0]].cast(pa.int64()).to_numpy()
+            return pa.array(np.searchsorted(np.array([int(bound[0]) for bound in bounds]), numbers))
+        limits = pa.table(list(zip(*bounds, strict=True)), names=list(table.key))
+        both = pa.table({name: pa.chunked_array([*keys[name].chunks, *limits[name].chunks]) for name in table.key})
+        # A key that equals a bound sorts before it, since it comes first among the given rows.
+        below = f"count(*) FILTER (WHERE ctid > {len(keys)}) OVER (ORDER BY {selects.listed(table.key)}, ctid)"
+        select = f"SELECT {below} FROM ({selects.given_rows(columns, both)}) given ORDER BY ctid LIMIT {len(keys)}"
+        with self._errors(table):
+            return self._session.fetch(select, ["below"])["below"].cast(pa.int64()).combine_chunks()
+
+    def drop(self) -> None:
+        with self._session.errors():
+            self._slot.drop()
+            self._publication.drop()
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _keys(self, table: Table, select: str, where: str | None = None) -> list[Key]:
+        with self._reading(table, where):
+            return [tuple(row.values()) for row in self._session.fetch(select, table.key).to_pylist()]
+
+    @contextlib.contextmanager
+    def _scan(
+        self, table: Table, select: str, where: str | None, hook: Callable[[Moment], None] | None
+    ) -> Iterator[Scan]:
+        def rows() -> Generator[pa.Table]:
+            with self._errors(table):
+                yield from copy_out(self._session.connection, select, table.names)
+
+        if hook:
+            hook("before_low")
+        with self._reading(table, where), contextlib.closing(rows()) as batches:
+            watermark = self._session.watermark()
+            if hook:
+                hook("after_low")
+                hook("before_high")
+                hook("after_high")
+            yield Scan(watermark, watermark, batches)
+
+    @contextlib.contextmanager
+    def _reading(self, table: Table, where: str | None) -> Iterator[None]:
+        # The lock comes before the snapshot: to an older one, a truncated or rewritten table looks empty.
+        lock = f"LOCK {selects.relation(table)} IN ACCESS SHARE MODE"
+        with self._errors(table), self._session.transaction(lock):
+            found = self._catalog.describe([table.private["oid"]]).get(table.private["oid"])
+            if not found or not still_describes(table, found.table):
+                raise SchemaMovedError(f"The columns of {table.id} have changed")
+            compared = table.columns if where else [table.column(name) for name in table.key]
+            if any("operators" in column.private for column in compared):
+                self._session.query(selects.search_path(compared))
+            yield
+
+    @contextlib.contextmanager
+    def _errors(self, table: Table) -> Iterator[None]:
+        with self._session.errors():
+            try:
+                yield
+            except (errors.UndefinedTable, errors.InvalidSchemaName, errors.WrongObjectType) as error:
+                said = message(self._settings.address, error)
+                if error.diag.statement_position:  # not the lock, but the filter
+                    raise TableError(f"Cannot read {table.id}: {said}", "Name the schema of each table.") from None
+                raise SchemaMovedError(f"The table {table.id} is gone: {said}") from None
+            except errors.InsufficientPrivilege as error:
+                said = message(self._settings.address, error)
+                raise TableError(f"Cannot read {table.id}: {said}", "Run `wakeline check` for the grant.") from None
+            except psycopg2.Error as error:
+                if not (error.pgcode or "").startswith(("0A", "21", "22", "42", "54", "P0", "XX")):
+                    raise
+                said = message(self._settings.address, error)
+                raise TableError(f"Cannot read {table.id}: {said}", "Correct the filter or the value.") from None
