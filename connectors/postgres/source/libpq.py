@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from llvmlite.binding import add_symbol
+from llvmlite.binding import add_symbol  # type: ignore[import-untyped]
 from numba import njit, types
 from psycopg2 import _psycopg
 from psycopg2.extensions import connection as Connection

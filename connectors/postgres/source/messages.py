@@ -47,7 +47,8 @@ def parse_relation(message: bytes) -> Shape:
         columns, identity = [], set()
         for _ in range(count):
             flags, (column, at) = message[at], text(at + 1)
-            columns.append((column, *struct.unpack_from(">Ii", message, at)))
+            type_oid, modifier = struct.unpack_from(">Ii", message, at)
+            columns.append((column, type_oid, modifier))
             at += 8
             if flags & 1:
                 identity.add(column)

@@ -38,7 +38,7 @@ class Publication:
             FROM pg_publication p WHERE pubname = {name} AND (pubviaroot OR c.relkind <> 'p'))"""
 
     def exists(self) -> bool:
-        return bool(self._session.query("SELECT FROM pg_publication WHERE pubname = %s", self.name))
+        return bool(self._session.query("SELECT 1 FROM pg_publication WHERE pubname = %s", self.name))
 
     def defect(self) -> Finding | None:
         """What keeps it from carrying every change of its tables."""

@@ -220,5 +220,5 @@ def _fixed(kind: pa.DataType, values: Any) -> pa.Array:
 
 
 def _even_strings(kind: pa.DataType, values: Any, width: int, validity: pa.Buffer | None) -> pa.Array:
-    offsets = np.arange(0, (len(values) + 1) * width, width, np.int32)
+    offsets = np.arange(0, (len(values) + 1) * width, width, dtype=np.int32)
     return pa.Array.from_buffers(kind, len(values), [validity, pa.py_buffer(offsets), pa.py_buffer(values)])
