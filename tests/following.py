@@ -171,8 +171,8 @@ class Follower:
         assert tables.keys() == self.copies.keys()
         for name, table in tables.items():
             copy = self.copies[name]
-            assert [(c.name, c.native, c.nullable) for c in copy.table.columns] == [
-                (c.name, c.native, c.nullable) for c in table.columns
+            assert [(c.name, c.kind, c.length, c.nullable) for c in copy.table.columns] == [
+                (c.name, c.kind, c.length, c.nullable) for c in table.columns
             ]
             with self.source.scan(copy.table, KeyRange()) as scan:
                 assert bag(copy.all_rows()) == bag(rows_of(scan))
