@@ -26,7 +26,7 @@ from wakeline.actors.protocol.markers import Envelope, Node
 from wakeline.actors.protocol.messages import Checkpointed, Notice, Released
 from wakeline.actors.protocol.policy import COORDINATOR
 from wakeline.actors.protocol.progress import Request
-from wakeline.actors.shell import Run, explain
+from wakeline.actors.shell import Run, do_without_pandas, explain
 from wakeline.actors.spark.client import Spark
 from wakeline.actors.state.checkpoints import store_checkpoint
 from wakeline.actors.state.lease import Holder, Lease
@@ -45,6 +45,7 @@ class Coordinator:
     """Each command returns once it has taken effect, with an error or None."""
 
     def __init__(self, blueprint: Blueprint, holder: Holder, last: Status, goal: Goal) -> None:
+        do_without_pandas()
         self._blueprint, self._goal = blueprint, goal
         self._store = blueprint.open_store()
         self._lease, self._board, self._crew = Lease(self._store, holder), Board(last), Crew()

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import logging
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from wakeline.actors.blueprint import Blueprint
 from wakeline.actors.protocol.machine import Machine, Start, Tick, Work
@@ -109,6 +110,7 @@ class Role:
     """The actor of every role but the coordinator. Its process serves one generation after another."""
 
     def __init__(self) -> None:
+        do_without_pandas()
         self._run: Run | None = None
 
     def machine(self, blueprint: Blueprint, name: str, start: Any) -> Machine:
@@ -136,6 +138,11 @@ class Role:
 
     def ping(self) -> None:
         pass
+
+
+def do_without_pandas() -> None:
+    """For a process of our own. PyArrow would import pandas just to look for its types, at 0.3 s and 40 MB."""
+    sys.modules.setdefault("pandas", cast(Any, None))
 
 
 def explain(error: BaseException, blueprint: Blueprint) -> WakelineError:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec import structs
+
 from wakeline._spec import Spec
 from wakeline._spec_file import read_spec
 from wakeline.actors.state.store import Store, open_store
@@ -55,8 +57,8 @@ class Definition:
 
     def merging(self) -> Definition:
         """The same, but tables that the sink has without a record of them are loaded in place too."""
-        sink = self.spec.sink.model_copy(update={"existing": "merge"})
-        return replace(self, spec=self.spec.model_copy(update={"sink": sink}))
+        sink = structs.replace(self.spec.sink, existing="merge")
+        return replace(self, spec=structs.replace(self.spec, sink=sink))
 
     def blueprint(self) -> Blueprint:
         from wakeline.actors.blueprint import Blueprint, SparkSettings
@@ -108,15 +110,19 @@ class Definition:
                 self.name,
                 create_tables=sink.create == "tables",
                 fire_triggers=sink.triggers == "fire",
-                options=sink.options,
+                options=_as_text(sink.options),
                 source_database=origin.path,
             ),
             policy,
             self.state,
-            SparkSettings(spark.min_rows, executors, slots, spark.conf) if spark.enabled else None,
+            SparkSettings(spark.min_rows, executors, slots, _as_text(spark.conf)) if spark.enabled else None,
             source.signal_table,
             dead_letters=pipeline.on_bad_row == "dead_letter",
         )
 
     def _path(self, path: str) -> str:
         return os.path.normpath(self.folder / os.path.expanduser(path))
+
+
+def _as_text(settings: dict[str, str | int | float | bool]) -> dict[str, str]:
+    return {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in settings.items()}

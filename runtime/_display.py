@@ -29,7 +29,8 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
-def report(console: Console, status: Status) -> None:
+def report(status: Status) -> None:
+    console = Console(highlight=False)
     console.print(Text.assemble((status.name, "bold"), " is ", _word(status.state)))
     if facts := _facts(status):
         console.print(Text(facts))
@@ -50,7 +51,9 @@ def report(console: Console, status: Status) -> None:
         console.print(Text(plain(failure), "red"), soft_wrap=True)
 
 
-def report_comparison(console: Console, comparison: Comparison) -> None:
+def report_comparison(comparison: Comparison) -> None:
+    console = Console(highlight=False)
+
     def values(row: Values) -> str:
         return ", ".join(f"{name}={'NULL' if value is None else value[:60]}" for name, value in row.items())
 

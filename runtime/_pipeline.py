@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, TypedDict, Unpack
 
-from pydantic import BaseModel
+from msgspec import Struct, structs
 
 from wakeline._definition import Definition
 from wakeline._job import Job
 from wakeline._spec import RayOptions, SinkOptions, SourceOptions, SparkOptions
-from wakeline._spec_file import validate
 from wakeline._supervisor import Supervisor
+from wakeline._validation import validate
 from wakeline.actors.state.status import Status
 from wakeline.connectors.errors import SetupError, WakelineError
 
@@ -130,5 +130,7 @@ def _on_signals(stop: Callable[[], None]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _section(given: str | BaseModel | Mapping[str, object]) -> dict[str, object]:
+def _section(given: str | Struct | Mapping[str, object]) -> dict[str, object]:
+    if isinstance(given, Struct):
+        return structs.asdict(given)
     return {"url": given} if isinstance(given, str) else dict(given)

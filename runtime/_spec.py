@@ -2,137 +2,92 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from msgspec import Meta, Struct
 
 from wakeline.connectors.address import Address
-from wakeline.connectors.errors import SetupError
 
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
-_BYTES = {"": 1, "b": 1} | {
-    f"{prefix}{unit}": base ** (power + 1)
-    for power, prefix in enumerate("kmgt")
-    for unit, base in (("b", 1000), ("ib", 1024))
-}
+# A description says what a value must be. `extra` names other ways in which it may be written.
+_SECONDS = {"units": {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}}
+_DECIMAL = {f"{prefix}b": 1000**power for power, prefix in enumerate(["", *"kmgt"])}
+_BYTES = {"units": _DECIMAL | {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)}}
 
-
-def _quantity(units: dict[str, float] | dict[str, int], example: str) -> Callable[[object], object]:
-    def parse(value: object) -> object:
-        if not isinstance(value, str):
-            return value
-        match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([a-z]*)\s*", value.lower())
-        if not match or match[2] not in units:
-            raise ValueError(f"must be a number with a unit, such as {example}")
-        amount = float(match[1]) * units[match[2]]
-        return amount if units is _SECONDS else int(amount)
-
-    return parse
+_Url = Annotated[str, Meta(description="a URL")]
+_Count = Annotated[int, Meta(gt=0, lt=2**32, description="a whole number above 0")]
+_Few = Annotated[int, Meta(gt=0, le=256, description="a whole number from 1 to 256")]
+_Names = Annotated[list[str], Meta(description="a list of names")]
+_Keys = Annotated[dict[str, Annotated[_Names, Meta(min_length=1)]], Meta(description="a list of columns per table")]
+_Settings = Annotated[dict[str, str | int | float | bool], Meta(description="a section of names and values")]
+_Name = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,48}\Z", description="up to 48 letters, digits, - and _")]
+_Pause = Annotated[float, Meta(ge=0, le=86_400, extra=_SECONDS, description="a time such as 0, 500ms or 2m")]
+_Period = Annotated[float, Meta(ge=0.1, le=86_400, extra=_SECONDS, description="a time such as 5s, from 100ms")]
+_Size = Annotated[int, Meta(ge=10**6, extra=_BYTES, description="a size such as 10GB, from 1MB")]
 
 
-def _url(url: str) -> str:
-    try:
-        Address.parse(url)
-    except SetupError as error:
-        raise ValueError(f"is no URL. {error.remedy}") from None
-    return url.strip()
-
-
-def _name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_-]{1,48}", name):
-        raise ValueError("must be up to 48 letters, digits, - and _")
-    return name
-
-
-def _auto(value: object) -> object:
-    return None if isinstance(value, str) and value.strip().lower() == "auto" else value
-
-
-def _word(value: object) -> object:
-    return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-def _text(value: object) -> object:
-    return str(value).lower() if isinstance(value, bool) else str(value) if isinstance(value, int | float) else value
-
-
-_Word, _Auto = BeforeValidator(_word), BeforeValidator(_auto)
-_Url = Annotated[str, AfterValidator(_url), Field(repr=False)]
-_Seconds = Annotated[float, BeforeValidator(_quantity(_SECONDS, "500ms, 5s or 2m")), Field(ge=0, le=86_400)]
-_Count = Annotated[int, Field(gt=0, lt=2**32)]
-_Few = Annotated[int, Field(gt=0, le=256)]
-_Names = Annotated[list[str], BeforeValidator(_listed)]
-_Settings = dict[str, Annotated[str, BeforeValidator(_text)]]
-
-
-class _Options(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True, defer_build=True)
-
-
-class SourceOptions(_Options):
-    """The `source` section of a spec."""
-
+class _End(Struct, frozen=True):
     url: _Url
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({Address.parse(self.url)})"  # without the password
+
+
+class SourceOptions(_End, frozen=True, kw_only=True):
+    """The `source` section of a spec. None stands for `auto`."""
+
     tables: _Names = []
     exclude: _Names = []
-    keys: dict[str, Annotated[_Names, Field(min_length=1)]] = {}
-    split_rows: Annotated[_Count | None, _Auto] = None
+    keys: _Keys = {}
+    split_rows: _Count | None = None
     max_rows_per_second: _Count | None = None
     signal_table: str | None = None
     slot: str | None = None
     publication: str | None = None
-    server_id: Annotated[_Count | None, _Auto] = None
+    server_id: _Count | None = None
 
 
-class SinkOptions(_Options):
-    """The `sink` section of a spec."""
+class SinkOptions(_End, frozen=True, kw_only=True):
+    """The `sink` section of a spec. `commit_interval` is in seconds, and None stands for `auto`."""
 
-    url: _Url
-    mode: Annotated[Literal["mirror"], _Word] = "mirror"
-    deletes: Annotated[Literal["apply", "soft", "ignore"], _Word] = "apply"
-    existing: Annotated[Literal["fail", "replace", "merge"], _Word] = "fail"
-    create: Annotated[Literal["tables", "never"], _Word] = "tables"
-    triggers: Annotated[Literal["skip", "fire"], _Word] = "skip"
-    commit_interval: Annotated[_Seconds | None, _Auto] = None
-    options: _Settings = Field(default={}, repr=False)
+    mode: Literal["mirror"] = "mirror"
+    deletes: Literal["apply", "soft", "ignore"] = "apply"
+    existing: Literal["fail", "replace", "merge"] = "fail"
+    create: Literal["tables", "never"] = "tables"
+    triggers: Literal["skip", "fire"] = "skip"
+    commit_interval: _Pause | None = None
+    options: _Settings = {}
 
 
-class RayOptions(_Options):
+class RayOptions(Struct, frozen=True, kw_only=True):
     """`pipeline.ray` in a spec."""
 
     address: str | None = None
 
 
-class SparkOptions(_Options):
+class SparkOptions(Struct, frozen=True, kw_only=True):
     """`pipeline.spark` in a spec."""
 
     enabled: bool = True
-    min_rows: Annotated[int, Field(ge=0)] = 10_000
-    executors: Annotated[_Few | None, _Auto] = None
-    conf: _Settings = Field(default={}, repr=False)
+    min_rows: Annotated[int, Meta(ge=0, description="a whole number")] = 10_000
+    executors: _Few | None = None
+    conf: _Settings = {}
 
 
-class PipelineOptions(_Options):
-    name: Annotated[str, BeforeValidator(_text), AfterValidator(_name)] | None = None
+class PipelineOptions(Struct, frozen=True, kw_only=True):
+    name: _Name | None = None
     state: str | None = None
-    parallelism: Annotated[_Few | None, _Auto] = None
+    parallelism: _Few | None = None
     writers: _Few = 1
     exactly_once: bool = True
-    checkpoint_interval: Annotated[_Seconds, Field(ge=0.1)] = 5
-    schema_change: Annotated[Literal["evolve", "lenient", "try_evolve", "ignore", "exception"], _Word] = "evolve"
-    on_bad_row: Annotated[Literal["fail", "dead_letter"], _Word] = "fail"
-    spool_limit: Annotated[int, BeforeValidator(_quantity(_BYTES, "500MB or 10GB")), Field(ge=10**6)] = 10**10
-    ray: RayOptions = Field(default_factory=RayOptions)
-    spark: SparkOptions = Field(default_factory=SparkOptions)
+    checkpoint_interval: _Period = 5
+    schema_change: Literal["evolve", "lenient", "try_evolve", "ignore", "exception"] = "evolve"
+    on_bad_row: Literal["fail", "dead_letter"] = "fail"
+    spool_limit: _Size = 10**10
+    ray: RayOptions = RayOptions()
+    spark: SparkOptions = SparkOptions()
 
 
-class Spec(_Options):
+class Spec(Struct, frozen=True):
     source: SourceOptions
     sink: SinkOptions
-    pipeline: PipelineOptions = Field(default_factory=PipelineOptions)
+    pipeline: PipelineOptions = PipelineOptions()

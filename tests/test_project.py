@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from wakeline._spec import Spec
-from wakeline._spec_file import _known_keys
+from wakeline._validation import known_keys
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = {"runtime": "wakeline", "actors": "wakeline/actors", "connectors": "wakeline/connectors"}
@@ -48,6 +47,6 @@ def test_the_wheel_has_every_module(tmp_path):
 
 
 def test_the_reference_has_every_key_of_the_spec():
-    reference, keys = (ROOT / "docs/spec.md").read_text(), _known_keys(Spec, "")
+    reference, keys = (ROOT / "docs/spec.md").read_text(), [".".join(key) for key in known_keys()]
     leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
     assert not [key for key in leaves if f"`{key}`" not in reference]

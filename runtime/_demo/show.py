@@ -50,10 +50,10 @@ def show() -> None:
             job.resume()
             job.wait()
         say("The shop has closed. Comparing every value of every row.")
-        report(console, job.wait())
+        report(job.wait())
         console.print()
         comparison = job.verify()
-        report_comparison(console, comparison)
+        report_comparison(comparison)
         if not comparison.equal:
             raise PipelineError("The demo's copy differs from its source", "Please report this.")
 

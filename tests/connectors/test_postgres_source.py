@@ -191,7 +191,7 @@ def test_a_slot_that_is_gone_or_made_anew_is_refused(db, follower_of):
     with pytest.raises(PipelineError, match=f"wakeline_{db.name} is gone"):
         follower.source.relocate(follower.cursor)
     follower.source.pin()
-    with pytest.raises(PipelineError, match=r"made anew.*wakeline drop"):
+    with pytest.raises(PipelineError, match=r"made anew.*wakeline resync"):
         follower.source.follow(follower.cursor, {})
 
 

@@ -88,5 +88,5 @@ def test_quick_commands_import_nothing_heavy(setup, command):
         [sys.executable, "-X", "importtime", WAKELINE, command, file], capture_output=True, text=True
     )
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert result.returncode == 0 and "typer" in imported
+    assert result.returncode == 0 and "argparse" in imported
     assert not imported & {"ray", "pyspark", "pyarrow", "numpy"}

@@ -11,13 +11,12 @@ from dataclasses import dataclass
 
 from psycopg2 import errors
 
-from wakeline.connectors.errors import PipelineError, TransientError
+from wakeline.connectors.errors import RESYNC, PipelineError, TransientError
 from wakeline.connectors.postgres.connection import message
 from wakeline.connectors.postgres.source.catalog import Catalog, Description, Stamp
 from wakeline.connectors.postgres.source.evolution import differs, explain, loosened
 from wakeline.connectors.postgres.source.publication import Publication
 from wakeline.connectors.postgres.source.session import Session, lsn_of, position_of
-from wakeline.connectors.postgres.source.slot import START_OVER
 from wakeline.connectors.schema import Alteration, Table
 from wakeline.connectors.source import Altered, Broken, Captured, Dropped, Followed, TableEvent
 
@@ -62,7 +61,7 @@ class Discovery:
     def survey(self) -> None:
         """Looks at every table. Raises TransientError, after all else is done, if one is locked."""
         if defect := self._publication.defect():
-            raise PipelineError(defect.problem, START_OVER)
+            raise PipelineError(defect.problem, RESYNC)
         stale: set[int] = set()
         if self.typed and (types_stamp := self._catalog.types_stamp()) != self._types_stamp:
             self._types_stamp, stale = types_stamp, set(self.typed)

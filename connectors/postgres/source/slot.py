@@ -10,13 +10,12 @@ from psycopg2 import errors
 from psycopg2.extensions import connection as Connection
 from psycopg2.extensions import new_type, register_type
 
-from wakeline.connectors.errors import PipelineError, SetupError, TransientError
+from wakeline.connectors.errors import RESYNC, PipelineError, SetupError, TransientError
 from wakeline.connectors.positions import Cursor
 from wakeline.connectors.postgres.connection import connect
 from wakeline.connectors.postgres.source.publication import default_name
 from wakeline.connectors.postgres.source.session import PATIENCE, Session, cursor_at, deadline, lsn_of, parse_lsn
 
-START_OVER = "Changes may be missing. Start over: run `wakeline drop`, then run again with `sink.existing: replace`."
 _SECONDS_TO_LET_GO = 10
 
 
@@ -61,7 +60,7 @@ class Slot:
         token, lsn = _identify(connection), lsn_of(cursor.position)
         (system, timeline), (our_system, our_timeline) = token.split(), cursor.token.split()
         if system != our_system:
-            raise PipelineError(f"The source is not the server on which the slot {self.name} was made", START_OVER)
+            raise PipelineError(f"The source is not the server on which the slot {self.name} was made", RESYNC)
         if self._session.value("SELECT pg_is_in_recovery()"):
             raise TransientError("The source is a standby", "Promote it, or point source.url at the primary.")
         if timeline == our_timeline:
@@ -79,7 +78,7 @@ class Slot:
             problem = f"was made anew or read by someone else: it has passed {cursor.label}"
         else:
             return token
-        raise PipelineError(f"The replication slot {self.name} {problem}", START_OVER)
+        raise PipelineError(f"The replication slot {self.name} {problem}", RESYNC)
 
     def take_over(self) -> None:
         """Ends the session of an earlier reader."""

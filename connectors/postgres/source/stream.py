@@ -9,14 +9,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from wakeline.connectors.errors import PipelineError, SetupError, TransientError
+from wakeline.connectors.errors import RESYNC, PipelineError, SetupError, TransientError
 from wakeline.connectors.positions import Cursor
 from wakeline.connectors.postgres.connection import literal, quote
 from wakeline.connectors.postgres.source.frames import BOUNDARY, EPOCH, FRAME, STATE, Frames, split
 from wakeline.connectors.postgres.source.libpq import CopyBoth, StreamEndedError
 from wakeline.connectors.postgres.source.publication import Publication
 from wakeline.connectors.postgres.source.session import PATIENCE, Session, deadline, format_lsn, lsn_of
-from wakeline.connectors.postgres.source.slot import START_OVER, Slot
+from wakeline.connectors.postgres.source.slot import Slot
 
 _BUFFER_BYTES = 8 << 20
 _MOST_FRAMES = 1 << 18
@@ -163,4 +163,4 @@ class Stream:
                 raise SetupError(cause, "Run `wakeline check` for the grant.") from None
             if not ending.state or ending.state.startswith(("08", "40", "53", "55006", "55P03", "57")):
                 raise TransientError(cause, "Check that the server is running and can be reached.") from None
-            raise PipelineError(cause, START_OVER) from None
+            raise PipelineError(cause, RESYNC) from None

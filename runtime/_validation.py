@@ -1,0 +1,118 @@
+"""Turns a tree of values into a `Spec`, or explains each mistake. No message repeats a value: it may be a password."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Struct, inspect, structs
+
+from wakeline._spec import Spec
+from wakeline.connectors.address import Address
+from wakeline.connectors.errors import SetupError
+
+Place = tuple[str, ...]
+
+_MOST_PROBLEMS = 10
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def validate(tree: Mapping[str, object], file: str = "", lines: Mapping[Place, int] | None = None) -> Spec:
+    problems: list[tuple[Place, str]] = []
+    spec = _section(Spec, tree, (), problems)
+    if not problems:
+        assert isinstance(spec, Spec)
+        return spec
+
+    def located(place: Place, problem: str) -> str:
+        line = next((lines[place[:n]] for n in range(len(place), 0, -1) if lines and place[:n] in lines), 1)
+        return f"{file}, line {line}: {problem}" if file else problem
+
+    raise SetupError("\n".join(located(*problem) for problem in problems[:_MOST_PROBLEMS]))
+
+
+def subsection(model: type[Struct] | None, name: str) -> type[Struct] | None:
+    kind = next((field.type for field in structs.fields(model) if field.name == name), None) if model else None
+    return kind if isinstance(kind, type) and issubclass(kind, Struct) else None
+
+
+def known_keys(model: type[Struct] = Spec, place: Place = ()) -> Iterator[Place]:
+    for name in model.__struct_fields__:
+        yield *place, name
+        if section := subsection(model, name):
+            yield from known_keys(section, (*place, name))
+
+
+def _section(model: type[Struct], given: object, place: Place, problems: list[tuple[Place, str]]) -> Struct | None:
+    given = structs.asdict(given) if isinstance(given, Struct) else given
+    if not isinstance(given, Mapping):
+        problems.append((place, f"{'.'.join(place)} must be a section, with its keys indented below it."))
+        return None
+    fields, values = {field.name: field for field in structs.fields(model)}, dict[str, object]()
+    for name, value in given.items():
+        here = (*place, name)
+        if name not in fields:
+            problems.append((here, _unknown(here)))
+        elif value is not None and (section := subsection(model, name)):
+            values[name] = _section(section, value, here, problems)
+        elif value is not None:
+            try:
+                values[name] = _value(fields[name].type, value)
+            except SetupError as error:
+                problems.append((here, f"{'.'.join(here)} {error}"))
+    for name in [name for name, field in fields.items() if field.required and given.get(name) is None]:
+        problems.append((place, f"{'.'.join((*place, name))} is missing."))
+    return None if problems else model(**values)
+
+
+def _unknown(place: Place) -> str:
+    key, known = ".".join(place), list(known_keys())
+    if elsewhere := [".".join(other) for other in known if other[-1] == place[-1]]:
+        return f"unknown key {key}. Did you mean {' or '.join(elsewhere)}? Check the indentation."
+    siblings = [other[-1] for other in known if other[:-1] == place[:-1]]
+    return f"unknown key {key}. The nearest known key is {difflib.get_close_matches(place[-1], siblings, 1, 0)[0]}."
+
+
+def _value(annotation: Any, value: object) -> object:
+    info = inspect.type_info(annotation)
+    is_optional = isinstance(info, inspect.UnionType)
+    info = info.types[0] if isinstance(info, inspect.UnionType) else info
+    description, units = "true or false" if annotation is bool else "text", {}
+    if isinstance(info, inspect.Metadata):
+        description, units = (info.extra_json_schema or {})["description"], (info.extra or {}).get("units", {})
+        info = info.type
+    if isinstance(info, inspect.LiteralType):
+        description = " or ".join(map(str, info.values))
+    if isinstance(value, str):
+        value = _from_text(info, value, units, is_optional)
+    try:
+        converted = msgspec.convert(value, annotation, strict=False)
+    except msgspec.ValidationError:
+        raise SetupError(f"must be {description}.") from None
+    if description == "a URL":
+        try:
+            Address.parse(converted)
+        except SetupError as error:
+            raise SetupError("is no URL", error.remedy) from None
+    return converted
+
+
+def _from_text(info: inspect.Type, text: str, units: dict[str, float], is_optional: bool) -> object:
+    word = text.strip().lower()
+    match info:
+        case inspect.LiteralType():
+            return word.replace("-", "_")
+        case inspect.BoolType():
+            return _TRUTHS.get(word, text)
+        case inspect.ListType():
+            return [text]
+        case inspect.IntType() | inspect.FloatType():
+            quantity = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([a-z]+)", word)
+            if quantity and quantity[2] in units:
+                amount = float(quantity[1]) * units[quantity[2]]
+                return int(amount) if isinstance(info, inspect.IntType) else amount
+            return None if is_optional and word == "auto" else word.replace("_", "")
+    return text
