@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 from wakeline.actors.blueprint import Blueprint
 from wakeline.actors.protocol.machine import Machine, Start, Tick, Work
@@ -142,7 +142,13 @@ class Role:
 
 def do_without_pandas() -> None:
     """For a process of our own. PyArrow would import pandas just to look for its types, at 0.3 s and 40 MB."""
-    sys.modules.setdefault("pandas", cast(Any, None))
+    sys.meta_path.insert(0, _NoPandas())
+
+
+class _NoPandas:
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
 
 
 def explain(error: BaseException, blueprint: Blueprint) -> WakelineError:

@@ -48,6 +48,9 @@ def _text_of(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SetupError(f"{path}, line {line}: this is not UTF-8", "Save the file as UTF-8.") from None
+    if pasted := re.search(r"(?m)^[ \w-]*:?\u00a0", text):
+        line = text.count("\n", 0, pasted.start()) + 1
+        raise SetupError(f"{path}, line {line}: there is a no-break space", "Type a plain space in its place.")
     return re.sub(r"[ \t]+(?=\r|\n|\Z)", "", text.removesuffix("\x1a"))  # YAML trips over a trailing tab
 
 

@@ -65,6 +65,7 @@ def test_a_spec_as_people_save_it_reads_the_same(read, saved):
         ("  url: delta://lake", "  deletes: soft", "line 5: sink.url is missing"),
         ("  tables", "  url", "line 3: url is given twice"),
         ("  tables", "\ttables", "line 3: this is not valid YAML"),
+        ("url: mysql", "url:\u00a0mysql", "line 2: there is a no-break space"),
         ("[shop.*, no]", "&a [*a]", "nested 20 deep"),
         ("sink:", "#" * 2**20 + "\nsink:", "larger than 1 MiB"),
     ],
