@@ -27,7 +27,11 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds to loopback, on Linux too
     "SPARK_LOCAL_IP": _LOOPBACK,
 }
-_TUNING = {"RAY_enable_metrics_collection": "0", "RAY_task_events_report_interval_ms": "0"}
+_TUNING = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_worker_niceness": "0",  # Ray's 15 would starve the stream on a busy machine
+}
 _OBJECT_STORE_BYTES = 256 * 2**20  # it carries only batches on their way to a writer
 _TOKEN = secrets.token_hex(32)  # Ray reads it once per process
 _KEEP_LOGS_SECONDS = 3 * 86_400

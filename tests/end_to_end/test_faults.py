@@ -177,17 +177,12 @@ def test_a_failover_goes_on_from_a_synced_slot(database, setup):
         pipeline, job = streaming(setup, old, sink)
         copy = [standby.programs / "pg_basebackup", "-D", standby.data, "-d", primary.url("postgres")]
         assert standby.spawn([*copy, "-R", "-C", "-S", "standby", "-c", "fast", "--no-sync"]).wait() == 0
-        standby.password, standby.options = primary.password, [*standby.options, "--hot_standby_feedback=on"]
+        standby.password = primary.password
+        standby.options += ["--hot_standby_feedback=on", "--sync_replication_slots=on"]
         standby.start()
 
         def slot_is_synced():
-            old.sql("UPDATE t SET v = v + 1; SELECT pg_log_standby_snapshot()")
-            with contextlib.closing(standby.connect()) as session, session.cursor() as cursor:
-                for _ in range(2):
-                    with contextlib.suppress(Exception):  # until the standby has caught up with the slot
-                        cursor.execute("SELECT pg_sync_replication_slots()")
-                    old.sql("SELECT pg_log_standby_snapshot()")
-                    job.wait(PATIENCE)
+            old.sql("SELECT pg_log_standby_snapshot()")
             return standby.sql("SELECT 1 FROM pg_replication_slots WHERE synced AND NOT temporary")
 
         eventually(slot_is_synced, "the slot to be synced")
