@@ -31,7 +31,7 @@ def plain(text: str) -> str:
 
 def report(status: Status) -> None:
     console = Console(highlight=False)
-    console.print(Text.assemble((status.name, "bold"), " is ", _word(status.state)))
+    console.print(Text.assemble((status.name, "bold"), f" {_verb(status)} ", _word(status.state)))
     if facts := _facts(status):
         console.print(Text(facts))
     if status.tables:
@@ -108,7 +108,7 @@ class _Narrator:
     def show(self, status: Status) -> None:
         last, self._last = self._last, status
         if status.state != last.state:
-            log.info("%s is %s", status.name, status.state)
+            log.info("%s %s %s", status.name, _verb(status), status.state)
         for name, table in status.tables.items() if status is not last and status.state != "starting" else ():
             before = last.tables.get(name) if last.state != "starting" else None
             if table.error and table.error != (before and before.error):
@@ -162,6 +162,10 @@ class _Bars(Progress):
             return f"{detail}, {table.changes_applied:,} changes"
         task = next(task for task in self.tasks if task.id == bar)
         return f"{detail}, {task.speed:,.0f}/s, {task.time_remaining or 0:.0f} s left" if task.speed else detail
+
+
+def _verb(status: Status) -> str:
+    return "has" if status.state == "failed" else "is"
 
 
 def _word(word: str) -> Text:

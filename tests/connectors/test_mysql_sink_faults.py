@@ -32,7 +32,7 @@ from wakeline.connectors.sink import Load
 mirror = test_mysql_sink.mirror
 
 
-def test_columns_swap_names_once_across_a_crash_and_again_when_asked(mirror):
+def test_x19_columns_swap_names_once_across_a_crash_and_again_when_asked(mirror):
     table = postgres_table(number("id"), number("a"), number("b"))
     swap = Alteration(table, table, {"id": "id", "a": "b", "b": "a"})
     mirror.load(table, [(1, 10, 20)])

@@ -259,7 +259,7 @@ def test_a_swap_keeps_a_column_that_the_owner_added_a_moment_ago(driver, place):
 
 
 @pytest.mark.parametrize("met_by", ["split", "held change"])
-def test_a_unique_value_that_moves_between_splits_does_not_stop_the_load(driver, place, met_by):
+def test_x18_a_unique_value_that_moves_between_splits_does_not_stop_the_load(driver, place, met_by):
     place.sql(
         "CREATE TABLE t (id int PRIMARY KEY, v int UNIQUE, s text); CREATE UNIQUE INDEX by_s ON t (lower(s));"
         "CREATE TABLE child (v int REFERENCES t (v))"

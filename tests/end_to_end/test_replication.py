@@ -61,7 +61,7 @@ def test_a_lake_goes_on_from_the_last_run(database, tmp_path):
     pipeline.run(until="caught-up")
     source.sql("DELETE FROM t WHERE id > 2; UPDATE t SET id = 7 WHERE id = 1")
     assert pipeline.run(until="caught-up").tables[f"{source.name}.t"].changes_applied == 10
-    found = DeltaTable(tmp_path / source.name / "t").to_pyarrow_table().sort_by("id").to_pylist()
+    found = DeltaTable(tmp_path / source.name / "t").to_pyarrow_table(engine="datafusion").sort_by("id").to_pylist()
     assert found == [{"id": 2, "v": 2}, {"id": 7, "v": 1}]
     assert pipeline.attach().verify().equal
 
