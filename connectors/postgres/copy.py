@@ -50,7 +50,8 @@ def copy_out(connection: Connection, select_sql: str, names: Sequence[str]) -> I
 def encode(rows: pa.Table) -> bytes:
     """Rows as `copy_in` takes them. Every value is quoted, so that none reads as NULL or as the end of the data."""
     output = pa.BufferOutputStream()
-    csv.write_csv(rows, output, _WRITING)
+    # Arrow writes an uninitialised buffer for an empty first chunk.
+    csv.write_csv(pa.Table.from_batches(filter(len, rows.to_batches()), rows.schema), output, _WRITING)
     return bytes(output.getvalue().to_pybytes())
 
 

@@ -53,8 +53,13 @@ def spelled(row):
     return tuple(None if value is None or value is ABSENT else str(value) for value in row)
 
 
+def in_chunks(whole):
+    """As the engine may pass it: an empty chunk first, and then slices."""
+    return pa.concat_tables([whole.slice(0, 0), whole.slice(0, 1), whole.slice(1)])
+
+
 def rows_of(table, rows):
-    return make_rows(table, [spelled(row) for row in rows])
+    return in_chunks(make_rows(table, [spelled(row) for row in rows]))
 
 
 def changes_of(table, changes):
@@ -118,7 +123,7 @@ class Driver:
         self.end(load)
 
     def prepare(self, table, *changes):
-        return self.sink.prepare(table, changes_of(table, changes))
+        return self.sink.prepare(table, in_chunks(changes_of(table, changes)))
 
     def apply(self, table, *changes, progress=b"progress"):
         self.commit(table, lambda transaction: transaction.apply(table, self.prepare(table, *changes)), progress)

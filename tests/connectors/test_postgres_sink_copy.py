@@ -88,3 +88,8 @@ def test_an_unreachable_or_lost_server_is_passing_and_named(database):
             connect(replace(address, port=port), "test")
     with pytest.raises(TransientError), translated(address):
         read(connect(address, "test"), "SELECT pg_terminate_backend(pg_backend_pid())")
+
+
+def test_an_empty_first_chunk_adds_nothing_to_the_encoding():
+    rows = pa.table({"a": pa.chunked_array([[], ["1"]], pa.string())})
+    assert copy.encode(rows) == b'"1"\n'
