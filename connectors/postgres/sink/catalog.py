@@ -27,15 +27,22 @@ SELECT json_build_object(
   'columns', (SELECT coalesce(json_object_agg(attname, json_build_object(
       'type', format_type(atttypid, atttypmod),
       'bare_type', format_type(atttypid, -1),
+      'base_type', format_type(base.oid, -1),
+      'collation', nullif(attcollation, 0)::regcollation::text,
       'has_array', t.typarray <> 0 AND t.typdelim = ',' AND (t.typcategory <> 'A' OR t.typtype = 'd'),
       'scalar', t.typarray <> 0 AND t.typcategory NOT IN ('A', 'C'),
       'equals', coalesce((SELECT format('OPERATOR(%s.=)', oprnamespace::regnamespace) FROM pg_operator
-        WHERE oprname = '=' AND oprleft = oprright AND oprleft IN (t.oid, t.typbasetype) LIMIT 1), '='),
+        WHERE oprname = '=' AND oprleft = oprright AND oprleft = base.oid LIMIT 1), '='),
       'nullable', NOT attnotnull,
       'has_default', atthasdef OR attidentity <> '',
       'generated', attgenerated <> '',
       'always_identity', attidentity = 'a') ORDER BY attnum), '{{}}')
-    FROM pg_attribute JOIN pg_type t ON t.oid = atttypid WHERE attrelid = c.oid AND attnum > 0),
+    FROM pg_attribute JOIN pg_type t ON t.oid = atttypid, LATERAL (
+      WITH RECURSIVE layers (oid, below) AS (
+        SELECT t.oid, t.typbasetype
+        UNION ALL SELECT below, (SELECT typbasetype FROM pg_type WHERE oid = below) FROM layers WHERE below <> 0)
+      SELECT oid FROM layers WHERE below = 0) base
+    WHERE attrelid = c.oid AND attnum > 0),
   'indexes', ARRAY(SELECT json_build_object(
       'name', (SELECT relname FROM pg_class WHERE oid = indexrelid),
       'primary', indisprimary,
@@ -51,6 +58,8 @@ FROM pg_class c WHERE oid = {oid}
 class Attribute(Struct, frozen=True):
     type: str
     bare_type: str  # without length or precision: a cast to it never cuts a value
+    base_type: str  # the bare type under all its domains
+    collation: str | None
     has_array: bool  # whether a comma-separated array of this type unnests into its values
     scalar: bool  # neither an array nor a composite
     equals: str  # the operator; an extension's is not on the search path

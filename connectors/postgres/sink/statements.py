@@ -62,11 +62,15 @@ class Statements:
         )
 
     def _same(self, name: str) -> str:
-        column, value = self._target.columns[name], f"s.{quote(name)}"
+        """By the base type, as a domain over an enum has no operators, and in the column's own collation."""
+        column = self._target.columns[name]
+        stored, value = (f"{side}.{quote(name)}::{column.base_type}" for side in "ts")
+        if column.collation:
+            value += f" COLLATE {column.collation}"
         if column.scalar and self._index and name == self._index.columns[0]:
             # With a plain = the planner may walk a table that it believes empty, and the whole batch for each row.
             value = f"ANY (ARRAY[{value}])"
-        return f"t.{quote(name)} {column.equals} {value}"
+        return f"{stored} {column.equals} {value}"
 
     def _delete_copies(self, rows: Arrays) -> bytes:
         """Rows are compared as text, which every type has, and which tells 1.0 from 1.00 and `a` from `A`."""
