@@ -138,7 +138,7 @@ class Types:
             column = _built_in(name, native, base.name, modifier)
         else:
             column = Column(name, Kind.TEXT if base.name == "citext" and base.extension else Kind.OTHER, native)
-        private = {"type": oid, "base": base_native, "collate": self._collate(collation)}
+        private = {"type": oid, "base": base_native, "collate": self._collate(collation, base.oid)}
         if base.extension:
             private["operators"] = base.extension[1]
         spelled = self._collations[collation].native if collation not in (0, declared.collation) else None
@@ -161,14 +161,14 @@ class Types:
             case "e":
                 return f"CREATE TYPE {found.native} AS ENUM ({', '.join(map(literal, found.labels))})"
             case "c":
-                fields = ", ".join(field + self._collate(collation) for field, _, collation in found.fields)
+                fields = ", ".join(field + self._collate(collation, oid) for field, oid, collation in found.fields)
                 return f"CREATE TYPE {found.native} AS ({fields})"
-            case "d":
-                base = found.inner_native + self._collate(found.collation)
+            case "d" if found.inner:
+                base = found.inner_native + self._collate(found.collation, found.inner)
                 return " ".join([f"CREATE DOMAIN {found.native} AS {base}", *found.checks])
-            case "r":
+            case "r" if found.inner:
                 options = [f"subtype = {found.inner_native}"]
-                if found.range_collation not in (0, _DEFAULT_COLLATION):
+                if self._collate(found.range_collation, found.inner):
                     options.append(f"collation = {self._collations[found.range_collation].native}")
                 usual = re.sub("range", "multirange", found.name, count=1)
                 if found.multirange and not found.multirange.rstrip('"').endswith((usual, f"{found.name}_multirange")):
@@ -176,8 +176,10 @@ class Types:
                 return f"CREATE TYPE {found.native} AS RANGE ({', '.join(options)})"
         return None  # arrays and multiranges come with their inner type
 
-    def _collate(self, oid: int) -> str:
-        return "" if oid in (0, _DEFAULT_COLLATION) else f" COLLATE {self._collations[oid].native}"
+    def _collate(self, oid: int, of_type: int) -> str:
+        """Even the default must be spelled out where the type brings another, as `name` and some domains do."""
+        implied = not oid or oid == self._types[of_type].collation == _DEFAULT_COLLATION
+        return "" if implied else f" COLLATE {self._collations[oid].native}"
 
     def _define_collation(self, oid: int) -> list[str]:
         if not oid or (found := self._collations[oid]).schema == "pg_catalog":
