@@ -39,6 +39,7 @@ _CHECK_SECONDS = 0.25
 _LONGEST_BACKOFF_SECONDS = 15
 _HALT_SECONDS = 60
 _PROBE_SECONDS = 15
+_STUCK_SECONDS = 10
 
 
 class Coordinator:
@@ -115,7 +116,9 @@ class Coordinator:
 
         self._wake()
         with self._news:
-            self._news.wait_for(lambda: self._fatal or self._goal != goal or is_settled())
+            while not self._news.wait_for(lambda: self._fatal or self._goal != goal or is_settled(), _STUCK_SECONDS):
+                if goal == "stopped" and not self._run:  # a start may wait long for a server, and need not finish
+                    self._announce(goal)
         return self._fatal
 
     def _ask(self, command: Callable[[int], object], deadline: float | None) -> WakelineError | None:

@@ -113,7 +113,9 @@ class _Committer:
     def _portions(self, step: Step, action: commits.Action) -> list[Portion]:
         portion = partial(Portion, step.progress.table, step.progress.shape, step.progress.position)
         if isinstance(action, commits.Refresh):
-            return [portion(action.window, refresh=action.outcome)]
+            whole = action.outcome
+            sweeps = [structs.replace(whole, files=(), vanished=(file,)) for file in whole.vanished]
+            return [portion(action.window, refresh=part) for part in [*sweeps, structs.replace(whole, vanished=())]]
         if not isinstance(action, commits.Apply):
             return []
         groups: list[list[Segment]] = [[]]

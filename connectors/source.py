@@ -41,8 +41,10 @@ class SourceSettings:
         """Whether to capture a table. `in_database` says that it belongs to the URL's database."""
         if schema == BOOKKEEPING or name.startswith(BOOKKEEPING):
             return False
-        table = table_id(schema, name)
-        return (_matches(table, self.tables) if self.tables else in_database) and not _matches(table, self.exclude)
+        return (in_database or bool(self.tables)) and self.matches(table_id(schema, name))
+
+    def matches(self, table: str) -> bool:
+        return (not self.tables or _matches(table, self.tables)) and not _matches(table, self.exclude)
 
 
 def _matches(table: str, globs: Sequence[str]) -> bool:

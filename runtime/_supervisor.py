@@ -79,7 +79,8 @@ class Supervisor:
                 self._call(lambda c: c.resume.remote(tables))
             case "stop":
                 self._goal = "stopped"
-                self._call(lambda c: c.stop.remote())
+                with contextlib.suppress(_mailbox.NotRunningError):
+                    self._call(lambda c: c.stop.remote())
             case "snapshot":
                 self._call(lambda c: c.ready.remote())
                 requests = _commands.snapshot_requests(self._blueprint, self.status, command)
@@ -108,8 +109,7 @@ class Supervisor:
                         raise error
                     return
             time.sleep(0.05)
-        if self.error or self._goal != "stopped":
-            raise self.error or PipelineError("The pipeline was stopped")
+        raise self.error or _mailbox.NotRunningError("The pipeline was stopped")
 
     # The run, on a thread of its own
 

@@ -11,7 +11,7 @@ It keeps nothing across a restart: the sink knows which splits are done.
 from __future__ import annotations
 
 import math
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -95,7 +95,7 @@ class Enumerator(Machine):
         self._uncut: dict[str, _Cutting] = {}
         self._ready: deque[tuple[_Cutting, Split]] = deque()
         self._idle: deque[str] = deque()
-        self._spooled: set[tuple[str, tuple[int, ...]]] = set()
+        self._spooled: Counter[str] = Counter()  # splits that wait for the log, by writer
         self._working = self._halted = False
         self._not_before = 0.0
 
@@ -113,7 +113,7 @@ class Enumerator(Machine):
                 for outcome in outcomes:
                     self._report(outcome)
             case Absorbed(job, split):
-                self._spooled.discard((job.id, split.order))
+                self._spooled[self._policy.writer_of(job.table.id)] -= 1
                 if absorbing := self._current(job):
                     absorbing.floors.pop(split.order, None)
             case Surveyed() | WasCut() | Stumbled():
@@ -174,11 +174,16 @@ class Enumerator(Machine):
             del self._uncut[cutting.job.table.id]
 
     def _cut_ahead(self) -> None:
-        stock, readers = sum(split.rows for _, split in self._ready), self._policy.readers
-        stocked = len(self._ready) >= readers and stock >= self._rows_per_assignment * readers
-        if self._working or stocked or len(self._ready) >= _SPLITS_PER_ASSIGNMENT * readers:
+        if self._working or not self._uncut:
             return
-        if cutting := next((cutting for cutting in self._uncut.values() if cutting.not_before <= self.now), None):
+        stock, readers = (
+            [split.rows for cutting, split in self._ready if self._may_go_on(cutting)],
+            self._policy.readers,
+        )
+        is_stocked = len(stock) >= readers and sum(stock) >= self._rows_per_assignment * readers
+        if is_stocked or len(stock) >= _SPLITS_PER_ASSIGNMENT * readers:
+            return
+        if cutting := next(filter(self._may_go_on, self._uncut.values()), None):
             self._working = True
             if cutting.awaited is None or cutting.awaited:
                 self._do(Survey(cutting.job))
@@ -186,19 +191,24 @@ class Enumerator(Machine):
                 gap = cutting.gaps[0].range
                 self._do(Cut(cutting.job, KeyRange(gap.lower, gap.upper or cutting.last_key), cutting.split_rows))
 
+    def _may_go_on(self, cutting: _Cutting) -> bool:
+        """Spooled splits are counted by writer: a full one may have stopped the log that another's wait for."""
+        spooled = self._spooled[self._policy.writer_of(cutting.job.table.id)]
+        return cutting.not_before <= self.now and spooled < 2 * self._policy.readers
+
     @property
     def _rows_per_assignment(self) -> int:
         return min(self._policy.rows_per_second or _ROWS_PER_ASSIGNMENT, _ROWS_PER_ASSIGNMENT)
 
     def _assign(self) -> None:
-        while self._idle and self._not_before <= self.now and len(self._spooled) < 2 * self._policy.readers:
+        while self._idle and self._not_before <= self.now:
             chosen: list[tuple[Job, Split]] = []
             rows, passed = 0, []
             while self._ready and len(chosen) < _SPLITS_PER_ASSIGNMENT:
                 if chosen and rows + self._ready[0][1].rows > self._rows_per_assignment:
                     break
                 cutting, split = self._ready.popleft()
-                if cutting.not_before > self.now:
+                if not self._may_go_on(cutting):
                     passed.append((cutting, split))
                     continue
                 cutting.floors.setdefault(split.order, cutting.latest_low)
@@ -225,7 +235,7 @@ class Enumerator(Machine):
             return
         floor = None
         if outcome.report and not outcome.receipt:
-            self._spooled.add((outcome.job.id, outcome.split.order))
+            self._spooled[self._policy.writer_of(outcome.job.table.id)] += 1
         if cutting and outcome.report:
             floor, cutting.latest_low = next(iter(cutting.floors.values())), outcome.report.low
             if outcome.receipt:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec import structs
 
 from wakeline.actors.protocol.policy import Policy
-from wakeline.connectors.errors import TableError
+from wakeline.connectors.errors import SetupError, TableError
 from wakeline.connectors.schema import Alteration, Column, Kind, Table
 
 DELETED = Column("_deleted", Kind.BOOLEAN, "")
@@ -18,7 +18,7 @@ def first_shape(policy: Policy, table: Table) -> Table:
     if policy.deletes == "soft" and DELETED.name in table.names:
         raise TableError(f"{table.id} has a column named {DELETED.name}", "Rename it, or set sink.deletes: apply.")
     columns = table.columns
-    if policy.schema_change == "ignore":  # the source may drop any of them
+    if policy.schema_change == "ignore" or policy.deletes != "apply":  # rows or columns may outlive the source's
         columns = tuple(column if column.name in table.key else _nullable(column) for column in columns)
     return structs.replace(table, columns=(*columns, *[DELETED] * (policy.deletes == "soft")))
 
@@ -47,6 +47,19 @@ def follow(policy: Policy, shape: Table, change: Alteration) -> Alteration | Non
     unfilled = {name for name in change.origins if name not in origins}
     new = structs.replace(new, columns=tuple(_nullable(c) if c.name in unfilled else c for c in new.columns))
     return Alteration(shape, new, origins, change.fills)
+
+
+def require_same_deletes(policy: Policy, shape: Table) -> None:
+    if (DELETED in shape.columns) != (policy.deletes == "soft"):
+        cause = f"{shape.id} was loaded with another sink.deletes, and soft cannot be turned on or off later"
+        raise SetupError(cause, "Set it back, or start over with `wakeline drop SPEC --yes`.")
+
+
+def require_matchable(table: Table, shape: Table) -> None:
+    """Without a key a row is found by all its values, and the log no longer has those of a dropped column."""
+    if not table.key and set(shape.names) - set(table.names):
+        cause = f"{table.id} has no key, so the sink cannot keep a column that the source dropped or renamed"
+        raise TableError(cause, "Set pipeline.schema_change to evolve.")
 
 
 def same_columns(one: Table, other: Table) -> bool:

@@ -18,6 +18,7 @@ from wakeline.actors.protocol.messages import Estimate, Job, Outcome, Phase, Tab
 from wakeline.actors.protocol.policy import Policy
 from wakeline.actors.protocol.progress import FORMAT, Backlog, Entry, Progress, Request, Segment
 from wakeline.actors.protocol.splits import Report, gaps, joined
+from wakeline.connectors.errors import TableError
 from wakeline.connectors.positions import Position
 from wakeline.connectors.schema import Alteration
 from wakeline.connectors.sink import Load
@@ -31,6 +32,7 @@ class Lane:
         self.name, self.progress, self._policy = name, progress, policy
         self.entries = deque(backlog.entries)
         self.next_number, self.requests, self.recapture = backlog.next_number, backlog.requests, backlog.recapture
+        self._ahead = backlog.ahead
         self.error: str | None = None
         self.job: Job | None = None
         self.estimate: Estimate | None = None
@@ -55,9 +57,14 @@ class Lane:
     @property
     def has_chores(self) -> bool:
         """Whether there is more to do than applying changes."""
-        progress = self.progress
-        snapshots = self.is_streaming and progress and progress.requests and not progress.paused
-        return not self.error and bool(self.is_loading or self.recapture or self.requests or snapshots)
+        return not self.error and bool(self.is_loading or self.recapture or self.requests or self.request)
+
+    @property
+    def request(self) -> Request | None:
+        """The one to work on."""
+        if not self.progress or not self.progress.requests or not self.is_streaming:
+            return None
+        return next((r for r in self.progress.requests if r.is_repair or not self.progress.paused), None)
 
     def has_job(self, job: Job) -> bool:
         return self.job is not None and self.job.id == job.id
@@ -77,7 +84,7 @@ class Lane:
             ends = [*(report.high.position for report in self.reports), *(e.cut.position for e in self.entries)]
             self.end_of_load = max(ends)
 
-    def backlog(self) -> Backlog:
+    def backlog(self, cut: Position) -> Backlog:
         entries = [
             Entry(entry.number, entry.cut, structs.replace(entry.item, parts=()))
             if isinstance(entry.item, Segment)
@@ -85,7 +92,8 @@ class Lane:
             for entry in self.entries
         ]
         version = self.progress.version if self.progress else 0
-        return Backlog(version, self.next_number, entries, self.requests, self.recapture)
+        ahead = self._ahead if self._ahead and self._ahead.position > cut else None
+        return Backlog(version, self.next_number, entries, self.requests, self.recapture, ahead)
 
     def status(self) -> TableStatus | None:
         progress, estimate = self.progress, self.estimate
@@ -105,7 +113,7 @@ class Lane:
             progress.rows_loaded,
             max(estimate.rows if estimate and progress.load else 0, progress.rows_loaded),
             progress.changes_applied,
-            None if not progress.requests else "paused" if progress.paused else "running",
+            None if not progress.requests else "paused" if progress.paused and not self.request else "running",
             estimate.waiting_for if estimate else (),
             self.error,
             None if self.is_streaming else progress.cursor,
@@ -132,10 +140,9 @@ class Lane:
         if progress and isinstance(event, Altered) and self.is_streaming:
             change = event.alteration
             alteration = None if self.refuses_alteration else evolution.follow(self._policy, progress.shape, change)
-            actions = (commits.Alter(alteration),) if alteration else ()
-            return self._step(
-                actions, **moved, table=change.new, shape=alteration.new if alteration else progress.shape
-            )
+            actions, shape = ((commits.Alter(alteration),), alteration.new) if alteration else ((), progress.shape)
+            evolution.require_matchable(change.new, shape)
+            return self._step(actions, **moved, table=change.new, shape=shape)
         return self.load_step(load_id, entry)
 
     def load_step(self, load_id: str, entry: Entry | None = None) -> Step:
@@ -154,6 +161,11 @@ class Lane:
             # Where it can, the table stays readable. What the source no longer has is swept out afterwards.
             has_whole_copy = not old.load or old.load.merge
             merge, replace = has_whole_copy and evolution.same_columns(old.shape, shape), True
+            if has_whole_copy and policy.deletes != "apply":
+                if old.shape.key != shape.key:
+                    cause = f"The key of {table.id} changed, and a new load would erase the deleted rows that it keeps"
+                    raise TableError(cause, "Copy them, then start over with `wakeline drop SPEC --yes`.")
+                merge = True
         merge = merge and bool(table.key) and not policy.keeps_history
         load = Load(shape, load_id, merge)
         if entry:
@@ -195,7 +207,7 @@ class Lane:
                 rows += sum(segment.rows for segment in segments)
             elif policy.deletes == "apply":
                 actions += [commits.Truncate(entry.cut) for entry in run]
-            elif policy.deletes == "soft":
+            elif policy.deletes == "soft" and requests == progress.requests:
                 requests += (Request(f"sweep-{entries[-1].number}", self.name, "sweep"),)
         cut = entries[-1].cut
         return self._step(
@@ -213,9 +225,9 @@ class Lane:
         for request in self.requests[:_REMEMBERED_REQUESTS]:
             seen = (*seen, request.id)[-_REMEMBERED_REQUESTS:]
             if request.action == "stop":
-                queue, covered, paused = (), (), False
+                queue, covered, paused = tuple(queued for queued in queue if queued.is_repair), (), False
             elif request.action in ("pause", "resume"):
-                paused = request.action == "pause"
+                paused = request.action == "pause" and not all(queued.is_repair for queued in queue)
             else:
                 queue += (request,)
         return self._step((), requests=queue, covered=covered, paused=paused, seen=seen)
@@ -223,18 +235,24 @@ class Lane:
     def refresh_step(self, outcome: Outcome) -> Step:
         progress = self._progress
         actions = (commits.Refresh(outcome, tuple(map(structs.replace, self.window))),)
+        request, rest = self._split_off_request()
+        if request.is_repair:
+            return self._step(actions, requests=rest)
         covered = joined([*progress.covered, outcome.split])
         if gaps(covered):
             return self._step(actions, covered=covered)
-        request, rest = progress.requests[0], progress.requests[1:]
         # Which rows a filter once matched cannot be told after they have gone, so only a whole snapshot sweeps.
-        whole = request.action == "snapshot" and not request.where and not request.keys
-        if whole and not self._policy.keeps_history:
+        if not request.where and not self._policy.keeps_history:
             rest = (Request(f"sweep-{request.id}", self.name, "sweep"), *rest)
         return self._step(actions, covered=(), requests=rest)
 
     def abandon_step(self) -> Step:
-        return self._step((), covered=(), requests=self._progress.requests[1:])
+        return self._step((), covered=(), requests=self._split_off_request()[1])
+
+    def _split_off_request(self) -> tuple[Request, tuple[Request, ...]]:
+        request = self.request
+        assert request
+        return request, tuple(other for other in self._progress.requests if other is not request)
 
     @property
     def _progress(self) -> Progress:

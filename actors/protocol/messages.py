@@ -30,7 +30,7 @@ class Job(Struct, frozen=True):
 
     @property
     def is_divisible(self) -> bool:
-        by_range = not self.request or (self.request.action == "snapshot" and not self.request.keys)
+        by_range = not self.request or not self.request.is_repair
         return by_range and bool(self.table.key)
 
 

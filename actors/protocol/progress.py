@@ -28,6 +28,11 @@ class Request(Recorded, frozen=True, omit_defaults=True):
     where: str | None = None
     keys: tuple[Key, ...] = ()  # if any: only these rows
 
+    @property
+    def is_repair(self) -> bool:
+        """The sink is known to be wrong until it is done, so no signal pauses or stops it."""
+        return self.action == "sweep" or bool(self.keys)
+
 
 class Progress(Struct, frozen=True, omit_defaults=True):
     table: Table  # as the source has it at `position`
@@ -39,8 +44,8 @@ class Progress(Struct, frozen=True, omit_defaults=True):
     consumed: int = 0  # the number of the last entry that was applied
     load: Load | None = None  # while one is under way
     dropped: bool = False
-    requests: tuple[Request, ...] = ()  # snapshots and sweeps to do; the first is under way unless `paused`
-    covered: tuple[Split, ...] = ()  # by the first request
+    requests: tuple[Request, ...] = ()  # snapshots and sweeps to do, in order
+    covered: tuple[Split, ...] = ()  # by the first snapshot
     paused: bool = False
     seen: tuple[str, ...] = ()  # ids of the latest requests
     splits_done: int = 0
@@ -84,6 +89,7 @@ class Backlog(Struct, omit_defaults=True):
     entries: list[Entry] = []
     requests: list[Request] = []
     recapture: bool = False  # the log is to report the table afresh, and it is loaded again
+    ahead: Cursor | None = None  # all up to here is in hand, though the log has gone back for another table
 
 
 class WriterState(Struct):

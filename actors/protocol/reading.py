@@ -27,8 +27,7 @@ class Reading:
         """Has the enumerator do the reading that the lane needs now, and forgets what was read for another job."""
         progress, job = lane.progress, lane.job
         load = progress.load if progress and lane.is_loading and not lane.is_loaded else None
-        is_asked = progress and lane.is_streaming and not progress.paused
-        request = progress.requests[0] if progress and is_asked and progress.requests else None
+        request = lane.request
         if job and not afresh and (job.load, job.request) == (load, request):
             return
         for outcome in lane.scans:
@@ -40,7 +39,8 @@ class Reading:
         if progress and (load or (request and progress.table.key)):
             self._jobs += 1
             lane.job = Job(f"{self._generation}-{self._jobs}", progress.table, progress.shape, load, request)
-            self._tell(Plan(lane.job, tuple(report.split for report in lane.reports) if load else progress.covered))
+            covered = progress.covered if request and not request.is_repair else ()
+            self._tell(Plan(lane.job, tuple(report.split for report in lane.reports) if load else covered))
         elif job:
             self._tell(Cancel(lane.name))
 
@@ -48,7 +48,7 @@ class Reading:
         outcome, floor = delivery.outcome, delivery.floor
         if not lane.has_job(outcome.job):
             self._let_go(outcome)
-        elif outcome.error and outcome.job.load:
+        elif outcome.error and (not outcome.job.request or outcome.job.request.is_repair):
             self.fail(lane, outcome.error)
         else:
             (lane.staged if outcome.receipt else lane.scans).append(outcome)

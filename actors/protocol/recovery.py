@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec import Struct, structs
 
+from wakeline.actors.protocol.evolution import require_same_deletes
 from wakeline.actors.protocol.lane import Lane
 from wakeline.actors.protocol.markers import Part
 from wakeline.actors.protocol.policy import LOG_READER, Policy
@@ -50,7 +51,6 @@ class TableStart:
     progress: Progress | None
     backlog: Backlog
     reports: list[Report]
-    cursor: Cursor  # the backlog has the log up to here
 
 
 @dataclass
@@ -78,13 +78,9 @@ class Recovery:
         """The same start, for storing before any actor runs."""
         parts = [Part(LOG_READER, _encode(self.log))]
         for name, writer in self.writers.items():
-            parts.append(
-                Part(name, _encode(WriterState(writer.cursor, {}, writer.rows_on_spark, writer.rows_in_actors)))
-            )
-            by_cursor: dict[Cursor, dict[str, Backlog]] = {}
-            for table, start in writer.tables.items():
-                by_cursor.setdefault(start.cursor, {})[table] = start.backlog
-            parts += [Part(name, _encode(WriterState(cursor, tables))) for cursor, tables in by_cursor.items()]
+            tables = {table: start.backlog for table, start in writer.tables.items()}
+            state = WriterState(writer.cursor, tables, writer.rows_on_spark, writer.rows_in_actors)
+            parts.append(Part(name, _encode(state)))
         return Checkpoint(number, tuple(parts))
 
     def spool_files(self) -> Iterator[str]:
@@ -99,6 +95,7 @@ def recover(
     stored: dict[str, Stored],
     relocate: Callable[[Cursor], Cursor],
     retry: Collection[str] = (),
+    is_selected: Callable[[str], bool] = lambda table: True,
 ) -> Recovery:
     """`retry` names failed tables to be captured again, if the log can no longer carry them."""
     states = checkpoint.writer_states
@@ -122,6 +119,10 @@ def recover(
             _carry_over(start, relocate)
         if followed := _followed(start):
             known[table] = followed
+        if start.backlog.entries and not is_selected(table):  # the user has given it up, with all that it held
+            _recapture(start)
+        elif start.progress and not start.progress.dropped:
+            require_same_deletes(policy, start.progress.shape)
         writers[policy.writer_of(table)].tables[table] = start
     return Recovery(LogState(cursor, checkpoint.log_state.signal_table), known, writers)
 
@@ -146,11 +147,12 @@ def progress_of(table: str, stored: Stored) -> Progress:
 
 def _table_start(table: str, backlog: Backlog, cursor: Cursor, stored: Stored | None) -> TableStart:
     progress = progress_of(table, stored) if stored else None
+    backlog.ahead = backlog.ahead or cursor
     if (progress.version if progress else 0) < backlog.version:
         cause = f"The sink is behind the checkpoint for {table}: it was restored from a backup, or is another one"
         raise PipelineError(cause, f"The log in between is gone. {RESYNC}")
     if not progress or not stored:
-        return TableStart(None, backlog, [], cursor)
+        return TableStart(None, backlog, [])
     if progress.consumed >= backlog.next_number:
         backlog.next_number, backlog.recapture = progress.consumed + 1, False
     backlog.entries = [entry for entry in backlog.entries if entry.number > progress.consumed]
@@ -159,7 +161,7 @@ def _table_start(table: str, backlog: Backlog, cursor: Cursor, stored: Stored | 
     if len(reports) > progress.splits_done:  # a task committed them, and the writer never heard
         rows = sum(report.split.rows for report in reports)
         progress = structs.replace(progress, splits_done=len(reports), rows_loaded=max(rows, progress.rows_loaded))
-    return TableStart(progress, backlog, reports, cursor)
+    return TableStart(progress, backlog, reports)
 
 
 def _recapture(start: TableStart) -> None:
@@ -169,8 +171,8 @@ def _recapture(start: TableStart) -> None:
 def _carry_over(start: TableStart, relocate: Callable[[Cursor], Cursor]) -> None:
     """After a failover. Watermarks of the old server say nothing about the new one's log, so loads start over."""
     progress = start.progress
-    cursors = [start.cursor, *([progress.cursor] if progress else [])]
-    start.cursor = relocate(max(cursors, key=lambda cursor: cursor.position))
+    cursors = filter(None, [start.backlog.ahead, progress.cursor if progress else None])
+    start.backlog.ahead = relocate(max(cursors, key=lambda cursor: cursor.position))
     if not progress or progress.load or any(isinstance(entry.item, Captured) for entry in start.backlog.entries):
         _recapture(start)
 
@@ -191,4 +193,5 @@ def _followed(start: TableStart) -> Followed | None:
                 followed = Followed(None, position)
             case Dropped():
                 followed = None
-    return followed and Followed(followed.table, max(followed.position, start.cursor.position))
+    assert start.backlog.ahead
+    return followed and Followed(followed.table, max(followed.position, start.backlog.ahead.position))

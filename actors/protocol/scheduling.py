@@ -18,11 +18,9 @@ TABLES_PER_DDL = 50  # PostgreSQL holds a lock for each until the commit
 def stream(lanes: Iterable[Lane], budget: int) -> list[Step]:
     """Takes all streaming tables to one cut, short of any table's barrier: whole transactions, across tables."""
     waiting = [lane for lane in lanes if lane.is_streaming and lane.entries]
-    barriers = [entry.cut.position for lane in waiting for entry in lane.entries if not is_data(entry)]
     entries = [entry for lane in waiting for entry in lane.entries]
-    if barriers:
-        barrier = min(barriers)
-        entries = [entry for entry in entries if entry.cut.position < barrier]
+    if limit := min(filter(None, map(_limit, waiting)), default=None):
+        entries = [entry for entry in entries if (entry.cut.position, False) < limit]
     if not entries:
         return []
     target = _furthest_cut(entries, budget)
@@ -70,6 +68,16 @@ def sacrifice(lanes: Sequence[Lane], reached: Position, is_in_transaction: bool)
         cause = "One transaction of the source is larger than pipeline.spool_limit"
         raise PipelineError(cause, "Raise the limit and run again; nothing is lost.")
     return max(failed or holders, key=lambda lane: held[lane.name], default=None)
+
+
+def _limit(lane: Lane) -> tuple[Position, bool] | None:
+    """The cut of the lane's first barrier, and whether rows of that cut come before it: news of the catalog may."""
+    previous = None
+    for entry in lane.entries:
+        if not is_data(entry):
+            return entry.cut.position, previous == entry.cut.position
+        previous = entry.cut.position
+    return None
 
 
 def _furthest_cut(entries: Sequence[Entry], budget: int) -> Position:

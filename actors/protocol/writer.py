@@ -172,7 +172,9 @@ class Writer(Machine):
 
     def _enqueue(self, lane: Lane, item: Item) -> None:
         tail = lane.entries[-1] if lane.entries else None
-        if isinstance(item, Captured | Dropped) and lane.error:
+        # A table that failed while it streamed is still owed its changes, even if the source then drops it.
+        is_owed = lane.progress and not lane.progress.load and not (tail and isinstance(tail.item, Broken))
+        if lane.error and (isinstance(item, Captured) or (isinstance(item, Dropped) and not is_owed)):
             self._free_entries(lane, lane.next_number)
             lane.error = None
         elif tail and isinstance(tail.item, Broken) and not isinstance(item, Captured | Dropped):
@@ -256,6 +258,7 @@ class Writer(Machine):
                         steps.append(step)
                     else:
                         self._free_entries(self._touch(lane.name), entry.number)
+                        lane.requests = []
                 elif lane.must_reload:
                     steps.append(lane.load_step(self._new_id()))
             except TableError as error:
@@ -279,8 +282,8 @@ class Writer(Machine):
                 continue
             if lane.requests:
                 return [lane.requests_step()]
-            if lane.is_streaming and lane.has_chores and not lane.progress.table.key:
-                if not lane.progress.requests[0].where:
+            if lane.request and not lane.progress.table.key:
+                if not lane.request.where:
                     return [lane.load_step(self._new_id())]
                 return self._abandon(lane, "a table without a key can only be read again whole")
             for scan in lane.scans if lane.is_streaming else ():
@@ -399,7 +402,7 @@ class Writer(Machine):
         self._cut_off()
         self._holdings.spill(segment for lane in self._active.values() for segment in lane.segments())
         self._holdings.checkpoint_began()
-        tables = {name: lane.backlog() for name, lane in self._lanes.items()}
+        tables = {name: lane.backlog(self._cut.position) for name, lane in self._lanes.items()}
         return msgspec.msgpack.encode(WriterState(self._cut, tables, self._on_spark, self._in_actors))
 
 

@@ -68,17 +68,25 @@ class Preparer:
     def _refreshed(self, portion: Portion, outcome: Outcome) -> pa.Table:
         table, now = portion.table, time.time_ns() // 1000
         assert outcome.report
-        nothing = change_schema(table).empty_table()
-        window = (unpack(self._spool.parts(segment)) for segment in portion.segments)
-        low = outcome.report.low
-        touching = pa.concat_tables([nothing, *(some.filter(~reconcile.contained(some, low)) for some in window)])
-        touched = respell(table, image(touching).select(list(table.key)))
+        nothing, low, key = change_schema(table).empty_table(), outcome.report.low, list(table.key)
+
+        def touching(rows: pa.Table) -> pa.Table:
+            """The changes to these rows that their scan may have missed."""
+            keys, found = respell(table, rows.select(key)), [nothing]
+            for segment in portion.segments:
+                changes = unpack(self._spool.parts(segment))
+                changes = changes.filter(~reconcile.contained(changes, low))
+                found.append(changes.filter(reconcile.find(respell(table, image(changes).select(key)), keys) >= 0))
+            return pa.concat_tables(found)
+
         found = [nothing]
         for keys in self._spool.tables(outcome.vanished):
+            touched = respell(table, image(touching(keys)).select(key))
             gone = keys.filter(reconcile.find(respell(table, keys), touched) < 0)
             found.append(as_changes(table, shape_rows(table, gone), Op.DELETE, portion.position, now))
-        for rows in reconcile.backfill(table, self._spool.tables(outcome.files), touching, whole=False):
-            found.append(as_changes(table, rows, Op.READ, portion.position, now))
+        for scanned in self._spool.tables(outcome.files):
+            for rows in reconcile.backfill(table, [scanned], touching(scanned), whole=False):
+                found.append(as_changes(table, rows, Op.READ, portion.position, now))
         return pa.concat_tables(found)
 
     def close(self) -> None:

@@ -49,3 +49,12 @@ def test_x2_a_sink_behind_the_checkpoint_is_refused():
 def test_progress_of_a_later_format_is_refused():
     with pytest.raises(PipelineError, match="later Wakeline"):
         recovered(checkpoint(Backlog()), format=FORMAT + 1)
+
+
+def test_a_table_goes_on_from_its_own_cursor():
+    assert recovered(checkpoint(Backlog(ahead=cursor(9)))).known["s.a"].position == position(9)
+
+
+def test_an_excluded_table_gives_up_what_it_held():
+    saved = checkpoint(Backlog(entries=[Entry(1, cursor(4), Segment(b"", b"", 0, 0, 1, 1, file="1-1"))]))
+    assert not list(recover(Policy(), saved, {}, lambda same: same, is_selected=lambda table: False).spool_files())

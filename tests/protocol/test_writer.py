@@ -8,20 +8,25 @@ from wakeline.actors.protocol.commits import Commit, Committed, Discard, Refused
 from wakeline.actors.protocol.machine import Send, Start, Tick
 from wakeline.actors.protocol.messages import Batch, Checkpointed, Credit, WriterStatus
 from wakeline.actors.protocol.policy import Policy
-from wakeline.actors.protocol.progress import FORMAT, Backlog, Progress, Segment, WriterState
+from wakeline.actors.protocol.progress import FORMAT, Backlog, Progress, Request, Segment, WriterState
 from wakeline.actors.protocol.recovery import TableStart, WriterStart
 from wakeline.actors.protocol.writer import Writer
 from wakeline.connectors.errors import PipelineError
-from wakeline.connectors.source import Broken
+from wakeline.connectors.source import Broken, Captured, Dropped, Truncated
+
+
+def segment(at):
+    return Segment(position(at), position(at), 0, 0, 1, 10, ("rows",))
 
 
 class Bench:
     """A writer with the streaming tables a and b. Its sink refuses those in `refusing`."""
 
-    def __init__(self, refusing=()):
+    def __init__(self, refusing=(), ahead=None, **settings):
         progress = {name: Progress(table(name), table(name), b"", cursor(0), FORMAT) for name in "ab"}
-        tables = {f"s.{name}": TableStart(progress[name], Backlog(), [], cursor(0)) for name in "ab"}
-        policy = Policy(spool_limit=100, memory_limit=20, credit=8)
+        tables = {f"s.{name}": TableStart(progress[name], Backlog(ahead=ahead), []) for name in "ab"}
+        policy = Policy(spool_limit=100, memory_limit=20, credit=8, **settings)
+        self.steps = []
         self.writer = Writer("writer_0", policy, 1, WriterStart(cursor(0), tables))
         self.refusing, self.files, self.tables, self.credit, self.now = refusing, set(), {}, 0, 0
         self.feed(Start())
@@ -35,6 +40,7 @@ class Bench:
         for effect in effects:
             match effect:
                 case Commit(steps):
+                    self.steps += steps
                     bad = [step.progress.table.id for step in steps if step.progress.table.id in self.refusing]
                     yield Refused(bad[0], "No.") if bad else Committed()
                 case Spill(file):
@@ -48,8 +54,7 @@ class Bench:
                     self.tables |= tables
 
     def log(self, at, name, finished=True):
-        segment = Segment(position(at), position(at), 0, 0, 1, 10, ("rows",))
-        self.feed(Batch([(name, segment)], cursor(at) if finished else None))
+        self.feed(Batch([(name, segment(at))], cursor(at) if finished else None))
 
     def checkpoint(self):
         state, effects = self.writer.save()
@@ -83,3 +88,41 @@ def test_a_checkpoint_does_not_grow_with_time():
         if at in (1000, 2000):
             sizes.append(len(bench.checkpoint()))
     assert sizes[0] == sizes[1] and bench.tables["s.a"].changes_applied == 2000
+
+
+def test_a_table_event_at_the_cut_of_waiting_rows_follows_them():
+    bench = Bench(commit_interval=100)
+    bench.log(1, "s.a")
+    bench.feed(Batch([("s.a", Dropped(position(1)))], cursor(1)))
+    assert bench.tables["s.a"] is None and [len(step.actions) for step in bench.steps] == [1, 0]
+
+
+def test_a_failed_table_keeps_its_changes_when_the_source_drops_it():
+    bench = Bench(refusing={"s.a"})
+    bench.log(1, "s.a")
+    bench.feed(Batch([("s.a", Dropped(position(2)))], cursor(2)))
+    state = msgspec.msgpack.decode(bench.checkpoint(), type=WriterState)
+    assert (bench.tables["s.a"].error, len(state.tables["s.a"].entries)) == ("No.", 2)
+
+
+def test_truncates_under_soft_deletes_make_one_sweep_that_no_signal_stops():
+    bench = Bench(deletes="soft")
+    bench.feed(
+        Batch([("s.a", Truncated(position(1))), ("s.a", segment(1)), ("s.a", Truncated(position(1)))], cursor(1))
+    )
+    bench.feed(Request("1", "s.a"), Request("2", "s.a", "pause"), Request("3", "s.a", "stop"))
+    assert [request.action for request in bench.steps[-1].progress.requests] == ["sweep"]
+
+
+def test_a_reload_with_other_columns_keeps_the_rows_that_were_deleted():
+    bench = Bench(deletes="ignore")
+    bench.feed(Batch([("s.a", Captured(table("a", version=2), position(1)))], cursor(1)))
+    [begin] = bench.steps[-1].actions
+    assert (begin.load.merge, begin.replace) == (True, False)
+
+
+def test_a_checkpoint_remembers_a_table_that_is_ahead_of_the_log():
+    bench = Bench(ahead=cursor(9))
+    for at, expected in (5, cursor(9)), (9, None):
+        bench.feed(Batch([], cursor(at)))
+        assert msgspec.msgpack.decode(bench.checkpoint(), type=WriterState).tables["s.a"].ahead == expected

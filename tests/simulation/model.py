@@ -54,7 +54,7 @@ class Database:
     def __init__(self, dice, exact, keyless):
         self.dice, self.exact = dice, exact
         self.tables = {t.id: t for t in [table("a"), table("b", keyed=not keyless)]}
-        self.log = []
+        self.log, self.is_restless = [], dice.random() < 0.2
         self.states = [{name: {} for name in self.tables}]  # after each transaction of the log
         self.written = {name: [] for name in self.tables}
         self._values = itertools.count(100)
@@ -144,6 +144,10 @@ class Log:
             items, self.first = self.first, []
             return Batch(items, cursor(self.at))
         if self.rest is None:
+            if self.database.is_restless and dice.random() < 0.01:  # news from the catalog, with no new cursor
+                name = dice.choice(list(self.known))
+                self.known[name] = news = Followed(self.database.tables[name], position(len(log)))
+                return Batch([(name, Captured(news.table, news.position))], cursor(self.at))
             if self.at == len(log):
                 return None
             self.rest = [item for item in log[self.at].items if position(self.at + 1) > self.known[item[0]].position]

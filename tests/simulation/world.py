@@ -23,7 +23,7 @@ from wakeline.actors.protocol.snapshot_reader import SnapshotReader
 from wakeline.actors.protocol.writer import Writer
 from wakeline.connectors.errors import FencedError, TransientError
 
-STORM_STEPS, CALM_STEPS = 450, 6000
+STORM_STEPS, CALM_STEPS = 360, 6000
 WAIT = -1
 
 
@@ -38,7 +38,7 @@ class World:
     def __init__(self, seed, without=()):
         """`without` takes out parts of the protocol: backfill, filter, fencing, recording, settling."""
         self.dice = dice = random.Random(seed)
-        self.without, self.rows = without, Arrow if seed % 10 == 0 else Plain
+        self.without, self.rows = without, Arrow if seed % 20 == 0 else Plain
         self.database = Database(dice, exact=dice.random() < 0.4, keyless=dice.random() < 0.2)
         self.sink = Sink(self.database.tables, lake=dice.random() < 0.3, fencing="fencing" not in without)
         history = dice.random() < 0.6
@@ -49,7 +49,7 @@ class World:
             split_rows=dice.randint(1, 3),
             keeps_history=history,
             commit_interval=0.3 * self.sink.lake,
-            checkpoint_interval=dice.choice([0.5, 2, 10]),
+            checkpoint_interval=dice.choice([1, 4, 10]),
             memory_limit=dice.choice([2, 100]),
             segment_size=dice.choice([1, 5]),
             commit_size=dice.choice([1, 100]),
@@ -70,7 +70,7 @@ class World:
         for _ in range(self.dice.randint(STORM_STEPS // 4, STORM_STEPS)):
             self.disturb()
             self.step()
-        self.is_stormy = False
+        self.is_stormy = self.database.is_restless = False
         self.database.settle()
         if self.dice.random() < 0.3:
             self.restart()

@@ -92,8 +92,9 @@ class Slot:
         return retained
 
     def drop(self) -> None:
-        if self._settings.slot is None and (state := self.state()) and state["usable"]:
-            self.take_over()
+        if self._settings.slot is None and (state := self._await_release(terminate=False)) and state["usable"]:
+            if state["active"]:  # perhaps by another pipeline of the same name
+                raise SetupError(f"The slot {self.name} is in use", f"Stop its reader, process {state['active_pid']}.")
             self._session.query("SELECT pg_drop_replication_slot(%s)", self.name)
 
     def _await_release(self, terminate: bool) -> dict[str, Any] | None:
