@@ -118,7 +118,7 @@ def test_a_transaction_that_is_open_during_a_scan_is_outside_its_watermarks(foll
 def test_cuts_scans_and_locate_agree_on_the_order_of_keys(follow, db, key):
     collation = "utf8mb4_general_ci"
     if db.is_postgres:  # some builds lack ICU
-        collation = '"en-x-icu"' if db.sql("SELECT 1 FROM pg_collation WHERE collprovider = 'i'") else '"C"'
+        collation = '"en-x-icu"' if db.sql("SELECT 1 FROM pg_collation WHERE collname = 'en-x-icu'") else '"C"'
     words = ["a", "B", "c", "D", "é", "Z", "it''s", "100%s", "", "中"]
     values = ", ".join(f"({(at - 4) * 10**17}, '{word}', {at % 2})" for at, word in enumerate(words))
     follower = follow(
