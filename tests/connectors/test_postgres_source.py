@@ -16,7 +16,7 @@ from tests.databases import Database, eventually
 from tests.following import Follower, rows_of
 from wakeline._demo.servers import ADMIN, HOST, Postgres
 from wakeline.connectors.address import Address
-from wakeline.connectors.errors import PipelineError, TransientError
+from wakeline.connectors.errors import PipelineError, SetupError, TransientError
 from wakeline.connectors.positions import KeyRange
 from wakeline.connectors.postgres.source import frames
 from wakeline.connectors.postgres.source.messages import Shape, parse_relation, parse_truncate
@@ -86,7 +86,7 @@ def test_a_row_larger_than_the_buffer_arrives(db, follower_of):
 
 
 def test_users_types_are_defined_well_enough_to_be_made_again(db, database, kind, follower_of):
-    has_icu = db.sql("SELECT 1 FROM pg_collation WHERE collprovider = 'i'")
+    has_icu = db.sql("SELECT 1 FROM pg_collation WHERE collname = 'und-x-icu'")
     loose = "provider = icu, locale = 'und-u-ks-level2', deterministic = false" if has_icu else "locale = 'C'"
     follower = follower_of(
         db,
@@ -156,6 +156,7 @@ def test_a_user_needs_only_what_check_prints(db, follower_of):
     follower.start().after("INSERT INTO t VALUES (2, 0)", "ALTER TABLE t ADD c int")
     follower.after("CREATE TABLE later (id int PRIMARY KEY)")
     assert "ADD TABLE ONLY public.later" in follower.broken["public.later"]
+    follower.stop()
     follower.source.drop()
     assert not db.sql(
         f"SELECT 1 FROM pg_publication UNION SELECT 1 FROM pg_replication_slots WHERE database = '{db.name}'"
@@ -185,9 +186,12 @@ def test_the_slot_moves_only_when_it_is_released(db, database, kind, follower_of
 
 def test_a_slot_that_is_gone_or_made_anew_is_refused(db, follower_of):
     follower = follower_of(db).start()
-    follower.source.drop()
+    with pytest.raises(SetupError, match="is in use"):
+        follower.source.drop()
+    db.sql("SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE database = current_database()")
     with pytest.raises(TransientError):
         eventually(lambda: follower.log.read(0.1) and False)
+    follower.source.drop()
     with pytest.raises(PipelineError, match=f"wakeline_{db.name} is gone"):
         follower.source.relocate(follower.cursor)
     follower.source.pin()

@@ -16,7 +16,7 @@ from wakeline.connectors.postgres.connection import connect
 from wakeline.connectors.postgres.source.publication import default_name
 from wakeline.connectors.postgres.source.session import PATIENCE, Session, cursor_at, deadline, lsn_of, parse_lsn
 
-_SECONDS_TO_LET_GO = 10
+_SECONDS_TO_LET_GO = 5
 
 
 class Slot:
