@@ -124,6 +124,8 @@ class Hands:
     def commit(self, steps):
         events = [[self.events(step.progress.table, action) for action in step.actions] for step in steps]
         yield
+        while self.world.is_stalled:
+            yield
         self.sink.admit(self.generation)
         for step, prepared in zip(steps, events, strict=True):
             target = self.sink.tables[step.progress.table.id]

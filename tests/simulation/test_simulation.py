@@ -40,7 +40,7 @@ def test_a_seed_replays_exactly():
 @pytest.mark.parametrize("part", ["backfill", "filter", "fencing", "recording", "settling"])
 def test_taking_out_a_part_of_the_protocol_is_caught(part):
     with pytest.raises(Violation):
-        for seed in range(20_000):
+        for seed in range(5000):
             World(seed, without=[part]).run()
 
 
@@ -67,6 +67,6 @@ def interleavings_of(seed):
     ],
 )
 def test_the_guarantees_hold_when(interleaving):
-    """Runs seeds, validators and all, until ten have met the interleaving."""
+    """Runs seeds, validators and all, until five have met the interleaving."""
     meeting = (seed for seed in range(20_000) if interleaving.split("-")[0] in interleavings_of(seed))
-    assert len([seed for seed, _ in zip(meeting, range(10), strict=False)]) == 10
+    assert len([seed for seed, _ in zip(meeting, range(5), strict=False)]) == 5

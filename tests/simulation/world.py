@@ -70,7 +70,7 @@ class World:
         for _ in range(self.dice.randint(STORM_STEPS // 4, STORM_STEPS)):
             self.disturb()
             self.step()
-        self.is_stormy = self.database.is_restless = False
+        self.is_stormy = self.is_stalled = self.database.is_restless = False
         self.database.settle()
         if self.dice.random() < 0.3:
             self.restart()
@@ -91,7 +91,7 @@ class World:
         self.pending = [
             w for w in self.pending if isinstance(w, Worker) and w.jobs[0][0] in ("sink", "scan", "backfill")
         ]
-        self.generation += 1
+        self.generation, self.is_stalled = self.generation + 1, False
         policy, checkpoint = self.policy, self.stored[1]
         recovery = recover(policy, checkpoint, self.sink.open(self.generation), lambda same: same)
         if recovery.log.cursor.position < self.released:
@@ -129,9 +129,9 @@ class World:
             dice.choice(database.invisible).visible = True
         elif 0.14 <= luck < 0.142:
             database.change_table()
-        elif 0.142 <= luck < 0.146 or (self.stored[1].parts[-1].in_flight and luck < 0.3):
+        elif 0.142 <= luck < 0.146 or (self.is_stalled and self.answered >= set(self.asked)):
             self.restart()
-        elif 0.146 <= luck < 0.156:
+        elif 0.146 <= luck < 0.17:
             self.damage_and_ask_for_a_snapshot()
 
     def damage_and_ask_for_a_snapshot(self):
@@ -142,6 +142,7 @@ class World:
                 self.damaged.add(name)
                 key = self.dice.choice(KEYS)
                 target.take([validators.Event(self.dice.choice("ud"), key, -1)], target.progress.table.key)
+            self.is_stalled = self.dice.random() < 0.4  # until a crash, which comes once the request is accepted
             self.ask(Submit(len(self.asked), (Request(str(len(self.asked)), name),)))
 
     def feed(self, node, event):
@@ -213,6 +214,9 @@ class World:
             validators.check_atomic(self.database.states, together)
 
     def judge(self):
+        for request in (command.requests[0] for command in self.asked.values() if isinstance(command, Submit)):
+            if request.id not in self.sink.tables[request.table].progress.seen:
+                raise Violation(f"{request} was accepted and then lost")
         for name, target in self.sink.tables.items():
             validators.check_equal(self.database.states[-1][name].items(), target.rows.elements())
             if self.policy.keeps_history:
