@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import pymysql
 import pytest
 
 from tests.connectors import test_mysql_sink
@@ -26,10 +27,29 @@ from wakeline._demo.servers import HOST
 from wakeline.connectors.changes import Op
 from wakeline.connectors.errors import FencedError, TransientError
 from wakeline.connectors.mysql.sink import session
+from wakeline.connectors.mysql.sink.catalog import Catalog
 from wakeline.connectors.schema import Alteration
 from wakeline.connectors.sink import Load
 
 mirror = test_mysql_sink.mirror
+
+
+def test_nobody_alters_a_table_while_it_is_described(mirror, monkeypatch):
+    mirror.load(PAIRS, [(1, 1)])
+    describe, refusals = Catalog._describe, []
+
+    def describe_under_ddl(*arguments):
+        with contextlib.closing(mirror.database.connect()) as rival, rival.cursor() as cursor:
+            cursor.execute("SET lock_wait_timeout = 1")
+            with pytest.raises(pymysql.OperationalError) as refusal:
+                cursor.execute("ALTER TABLE t ADD more int")
+        refusals.append(refusal.value.args[0])
+        return describe(*arguments)
+
+    monkeypatch.setattr(Catalog, "_describe", describe_under_ddl)
+    assert mirror.build().check([PAIRS]) == []
+    assert refusals == [session.LOCK_TIMEOUT]
+    mirror.sql("ALTER TABLE t ADD more int")
 
 
 def test_x19_columns_swap_names_once_across_a_crash_and_again_when_asked(mirror):

@@ -71,17 +71,19 @@ class Catalog:
 
     def find(self, name: str, to_write: bool = False) -> SinkTable | None:
         """Always current: users add indexes while the pipeline runs. Inside a transaction it stays so."""
-        try:
-            # Takes the lock that holds DDL off. Going from a reader's to a writer's would deadlock with waiting DDL.
-            self._session.run(f"SELECT 1 FROM {quote(name)} LIMIT 0{' FOR UPDATE' * to_write}")
-            ddl = self._session.rows(f"SHOW CREATE TABLE {quote(name)}")[0][1]
-        except pymysql.Error as error:
-            if error_code(error) != NO_TABLE:
-                raise
-            return None
-        ddl = re.sub(r"(?m)^(\) ENGINE=\w+) AUTO_INCREMENT=\d+", r"\1", ddl)
-        if name not in self._known or self._known[name][0] != ddl:
-            self._known[name] = ddl, self._describe(name, dict(_LINE.findall(ddl)))
+        # MariaDB's information_schema leaves a table out while DDL swaps its files.
+        with self._session.keeping_locks():
+            try:
+                # The lock that holds DDL off. Going from a reader's to a writer's would deadlock with waiting DDL.
+                self._session.run(f"SELECT 1 FROM {quote(name)} LIMIT 0{' FOR UPDATE' * to_write}")
+                ddl = self._session.rows(f"SHOW CREATE TABLE {quote(name)}")[0][1]
+            except pymysql.Error as error:
+                if error_code(error) != NO_TABLE:
+                    raise
+                return None
+            ddl = re.sub(r"(?m)^(\) ENGINE=\w+) AUTO_INCREMENT=\d+", r"\1", ddl)
+            if name not in self._known or self._known[name][0] != ddl:
+                self._known[name] = ddl, self._describe(name, dict(_LINE.findall(ddl)))
         return self._known[name][1]
 
     def has_rows(self, table: Table) -> bool:

@@ -106,6 +106,7 @@ class Session:
         """Undoes what its block writes, and nothing else."""
         nested = self.in_transaction
         self.run("SAVEPOINT trial" if nested else "BEGIN")
+        self.in_transaction = True
         try:
             yield
         finally:
@@ -113,6 +114,19 @@ class Session:
                 self.run("ROLLBACK TO trial")
             else:
                 self.roll_back()
+
+    @contextlib.contextmanager
+    def keeping_locks(self) -> Iterator[None]:
+        """For reads: their locks last through the block, also outside a transaction."""
+        if self.in_transaction:
+            yield
+            return
+        self.run("BEGIN")
+        try:
+            yield
+        finally:
+            if self.is_connected:
+                self.run("ROLLBACK")  # not `roll_back`, after which DDL could run on a new, unfenced connection
 
     def roll_back(self) -> None:
         self.in_transaction = False
