@@ -44,7 +44,9 @@ def test_the_work_of_a_lost_node_moves_to_the_others(form, request, tmp_path):
         job.stop()
         if form == "full":
             assert status.rows_on_spark and "SUCCEEDED" in outcome(cluster, name).upper()
-            pipeline.edit(pipeline={"state": "folder", "name": "other"}, sink={"url": f"file://{tmp_path}/other"})
+            # Outside the job's working folder: these nodes share one, and each deletes it to unpack it again.
+            local = {"state": str(tmp_path / "state"), "name": "other"}
+            pipeline.edit(pipeline=local, sink={"url": f"file://{tmp_path}/other"})
             assert "cannot share a local folder" in outcome(cluster, cluster.submit(pipeline.file))
     for table in workload.written:
         workload.validate(table, events_in(tmp_path / "out" / f"public.{table}"))
