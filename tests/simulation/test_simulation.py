@@ -29,7 +29,8 @@ def test_the_guarantees_hold_for_2_000_seeds():
 
 @pytest.mark.soak
 def test_the_guarantees_hold_for_200_000_seeds():
-    with ProcessPoolExecutor(os.cpu_count(), get_context("fork")) as pool:
+    # At the lowest priority, or the cluster test that runs alongside finds no CPU to start on.
+    with ProcessPoolExecutor(os.cpu_count(), get_context("fork"), initializer=os.nice, initargs=(19,)) as pool:
         list(pool.map(run_seeds, [range(first, first + 1000) for first in range(0, 200_000, 1000)]))
 
 
