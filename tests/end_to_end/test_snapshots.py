@@ -1,11 +1,15 @@
 """Snapshots on demand, signals, `reload` and `verify`."""
 
+# ruff: noqa: F401, F811
+
 import json
 
 import pytest
 
+from tests.databases import eventually
 from tests.end_to_end.harness import PATIENCE, assert_mirrored, fill, landed, rows
 from tests.end_to_end.workload import Workload
+from tests.kafka import mock_kafka
 from wakeline import SetupError
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
@@ -30,6 +34,36 @@ def test_snapshots_mend_what_they_cover(database, setup):
     source.sql(f"INSERT INTO signals VALUES ('1', 'execute-snapshot', '{{'), ('2', 'execute-snapshot', '{data}')")
     assert list(job.wait(PATIENCE).tables) == ["public.t"]
     assert_mirrored(source, sink, "t")
+
+
+def test_a_topic_signal_acts_once_even_if_sent_while_the_pipeline_is_stopped(database, setup, mock_kafka):
+    source, sink = database("postgres"), database("postgres")
+    fill(source, "t", 4)
+    mock_kafka.create("signals")
+    pipeline = setup(source, sink, source={"signal_topic": f"{mock_kafka.url}/signals"})
+
+    def ask_for(row, key=pipeline.name):
+        data = {"data-collections": ["public.t"], "additional-condition": f"id = {row}"}
+        mock_kafka.send("signals", json.dumps({"type": "execute-snapshot", "data": data}), key)
+
+    def rows_once_mended(row):
+        eventually(lambda: (row, row) in rows(sink, "t"), f"the snapshot of row {row}")
+        job.wait(PATIENCE)
+        return rows(sink, "t")
+
+    job = pipeline.start()
+    job.wait(PATIENCE)
+    sink.sql("UPDATE t SET v = 0")
+    ask_for(4, key="another pipeline")
+    mock_kafka.send("signals", "{", pipeline.name)
+    ask_for(1)
+    assert rows_once_mended(1) == [(1, 1), (2, 0), (3, 0), (4, 0)]
+
+    job.stop()
+    sink.sql("UPDATE t SET v = 0")
+    ask_for(2)
+    job = pipeline.start()
+    assert rows_once_mended(2) == [(1, 0), (2, 2), (3, 0), (4, 0)]
 
 
 def test_reload_adds_and_removes_tables_or_changes_nothing(database, setup):
