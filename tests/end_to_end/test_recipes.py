@@ -79,9 +79,9 @@ def test_a_database_to_a_lake(database, tmp_path):
         source.sql("INSERT INTO orders VALUES (2, '2026-01-02 12:00Z'); UPDATE customers SET name = 'Bo'")
         wait()
     orders, customers = (DeltaTable(tmp_path / "raw/public" / name) for name in ("orders", "customers"))
-    assert sorted(orders.to_pyarrow_table()["id"].to_pylist()) == [1, 2]
+    assert sorted(orders.to_pyarrow_table(engine="datafusion")["id"].to_pylist()) == [1, 2]
     assert orders.metadata().partition_columns == ["placed_at_day"]
-    assert customers.to_pyarrow_table().to_pylist() == [{"id": 1, "name": "Bo"}]
+    assert customers.to_pyarrow_table(engine="datafusion").to_pylist() == [{"id": 1, "name": "Bo"}]
 
 
 def test_replacing_debezium(database, mock_kafka):
