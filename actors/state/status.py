@@ -146,8 +146,19 @@ class Status(Struct, frozen=True):
             again and f"retrying {again:,} table{'s' * (again > 1)}",
             differing and (f"{differing:,} tables differ" if differing > 1 else "1 table differs"),
             self.has_dead_letters and "rows refused",
+            self.is_held_up and "held up",
         ]
         return next(map(str, filter(None, troubles)), None) if self.state in LIVE else None
+
+    @property
+    def is_trouble_passing(self) -> bool:
+        """Whether the worst trouble is of a kind that may end without anyone's help."""
+        return (self.trouble or "").startswith(("retrying", "held up"))
+
+    @property
+    def is_held_up(self) -> bool:
+        """Whether it waits for something that an operator could look into. Work that merely takes long has no hint."""
+        return any(wait.hint for wait in self.waiting)
 
     @property
     def is_loading(self) -> bool:
@@ -178,7 +189,8 @@ class Status(Struct, frozen=True):
     @property
     def needs_attention(self) -> bool:
         differs = self.verify and not self.verify.equal
-        return bool(self.failures or self.retrying or self.trouble or self.has_dead_letters or differs)
+        trouble = structs.replace(self, waiting=()).trouble  # a wait is no failure
+        return bool(self.failures or self.retrying or trouble or self.has_dead_letters or differs)
 
     def most_urgent(self, count: int) -> list[str]:
         """Returns the names of the tables that most need attention: failed ones first, streaming ones last."""

@@ -30,6 +30,7 @@ def summary(status: Status) -> dict[str, object]:
         "name": status.name,
         "state": status.state,
         "trouble": status.trouble,
+        "is_trouble_passing": status.is_trouble_passing,
         "lag_seconds": status.lag_seconds,
         "log_retained_bytes": status.log_retained_bytes,
         "phases": Counter("retrying" if table.is_retrying else table.phase for table in status.tables.values()),

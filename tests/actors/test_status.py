@@ -5,7 +5,7 @@ import time
 from wakeline.actors.host.status import StatusAggregator
 from wakeline.actors.protocol.config import ProtocolConfig
 from wakeline.actors.protocol.recovery import Checkpoint, recover
-from wakeline.actors.state.status import CheckpointStatus, Status, TableStatus
+from wakeline.actors.state.status import CheckpointStatus, Status, TableStatus, Waiting
 from wakeline.connectors.core.positions import Cursor
 
 
@@ -31,6 +31,14 @@ def test_the_share_loaded_counts_tables_that_have_not_begun_and_is_never_made_up
     tables = {"a": TableStatus("loading", rows_loaded=66, rows_expected=100), "b": TableStatus("pending", 0, 1, 0, 500)}
     assert Status("shop", tables=tables).percent_loaded == 11
     assert Status("shop", tables=tables | {"c": TableStatus("pending", has_estimate=False)}).percent_loaded is None
+
+
+def test_a_wait_for_a_lock_is_trouble_but_no_failure_and_long_work_is_neither():
+    locked = Status("shop", "running", waiting=(Waiting("the sink to commit shop.t", 0, "Look for a lock there."),))
+    assert (locked.trouble, locked.is_trouble_passing, locked.needs_attention) == ("held up", True, False)
+    assert Status("shop", "running", waiting=(Waiting("a split of shop.t to be copied", 0),)).trouble is None
+    down = Status("shop", "running", sink_error="No.", waiting=locked.waiting)
+    assert (down.trouble, down.is_trouble_passing, down.needs_attention) == ("sink down", False, True)
 
 
 def test_lag_goes_on_growing_through_a_pause_and_a_start_that_fails():

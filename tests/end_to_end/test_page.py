@@ -184,7 +184,7 @@ def test_a_failed_table_and_its_retries_show_and_hold_up_no_snapshot(database, s
 
 
 @pytest.mark.soak
-def test_one_page_shows_all_pipelines_and_what_an_operator_looks_for(database, setup, page, port, caplog):
+def test_one_page_shows_all_pipelines_and_what_an_operator_looks_for(database, setup, page, port):
     ends = [(database("postgres"), database("postgres")) for _ in range(2)]
     for source, _ in ends:
         fill(source, "t", 2)
@@ -210,13 +210,24 @@ def test_one_page_shows_all_pipelines_and_what_an_operator_looks_for(database, s
     assert not job.verify().equal
     shows(page, "#notices", "The last verify found differences in public.t")
 
+    job.stop()
+    shows(page, "#pipelines", "stopped")
+
+
+@pytest.mark.soak
+def test_a_lock_in_the_sink_is_named_and_the_header_is_not_green(database, setup, page, port, caplog):
+    source, sink = database("postgres"), database("postgres")
+    fill(source, "t", 2)
+    made = setup(source, sink, pipeline={"http": port})
+    made.start().wait(PATIENCE)
+    page.goto(f"http://{HOST}:{port}/")
     with contextlib.closing(sink.connect()) as holder:
         holder.cursor().execute("BEGIN; LOCK t IN SHARE MODE")
         source.sql("INSERT INTO t VALUES (3, 3)")
         shows(page, "#notices", "It waits for the sink to commit public.t. Look for a lock there")
-        assert "for the sink to commit public.t" in made[1].cli("status").stdout
+        expect(page.locator("#state .warning")).to_have_text("held up")
+        expect(page).to_have_title(f"{made.name}: held up · Wakeline")
+        told = made.cli("status", "--exit-code")
+        assert told.returncode == 0 and "for the sink to commit public.t" in told.stdout
         assert "for the sink to commit public.t" in caplog.text
-    eventually(lambda: not job.status().waiting)
-
-    job.stop()
-    shows(page, "#pipelines", "stopped")
+    expect(page.locator("#state")).to_have_text("running")

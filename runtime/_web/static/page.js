@@ -122,8 +122,8 @@ const canSnapshot = () => status.can_scan && status.state === "running";
 const left = (seconds) => seconds != null && `${duration(Math.ceil(seconds))} left`;
 
 // Nothing is green while something is wrong.
-function health({ state, trouble }) {
-  return [(!trouble || state !== "running") && pill(state), trouble && pill(trouble.startsWith("retrying") ? "retrying" : "failed", trouble)];
+function health({ state, trouble, is_trouble_passing: isPassing }) {
+  return [(!trouble || state !== "running") && pill(state), trouble && pill(isPassing ? "warning" : "failed", trouble)];
 }
 
 function pipelineLink(pipeline) {
