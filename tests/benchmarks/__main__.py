@@ -25,10 +25,11 @@ from wakeline._demo.packages import provide_java
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
+        running.first_use,
         *(races.from_postgresql, races.from_mysql, races.lakes, races.transforms),
         *(kafka_sink.kafka_json, kafka_sink.kafka_avro),
         *(running.start_and_rest, running.snapshots, running.recovery, running.takeover, running.many_pipelines),
-        running.transform_latency,
+        *(running.subscription_latency, running.transform_latency),
         moves.moves,
         *(scale.large_table, scale.large_transaction, scale.backlogs, scale.many_tables),
         *(scale.large_cascade, scale.partitions, scale.cost_of_a_batch, scale.wide_rows),

@@ -1,5 +1,6 @@
 """Other ways to move `orders`. Each returns its seconds, once its copy has been checked."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -48,6 +49,13 @@ class Subscription:
         seconds = timed(_follow, self._orders, self._copy, "ALTER SUBSCRIPTION native ENABLE")
         self._copy.sql("DROP SUBSCRIPTION native")
         return _checked(self._orders, self._copy, seconds)
+
+    @contextlib.contextmanager
+    def following(self):
+        """Gives the copy, which follows the source meanwhile."""
+        _follow(self._orders, self._copy, "ALTER SUBSCRIPTION native ENABLE")
+        yield self._copy
+        self._copy.sql("DROP SUBSCRIPTION native")
 
 
 class Replica:

@@ -1,21 +1,40 @@
 """A pipeline in service: its start, its rest, its delay, its recovery, and snapshots and `verify` beside the stream."""
 
 import contextlib
+import fcntl
+import os
 import statistics
 import threading
 import time
+from pathlib import Path
 
 import psutil
 
 from tests.benchmarks.measuring import HOUR, ROWS, Running, metered, pipeline, servers, timed
 from tests.benchmarks.orders import Orders
 from tests.benchmarks.races import stocked
+from tests.benchmarks.rivals import Subscription
 from tests.databases import Database, eventually
 from tests.end_to_end.harness import PATIENCE, family, fill, signal_all
 from tests.end_to_end.test_kills import ACTORS, Massacre
 from tests.end_to_end.workload import Workload
+from wakeline.actors.spark.class_archive import FOLDER_VARIABLE
+from wakeline.connectors.core.installation import cache_home
 
 _TRANSACTIONS_A_SECOND = 50
+
+
+def first_use():
+    """Lets a new installation compile its decoders and make Spark's class archive, which would slow the others down."""
+    folder = Path(os.environ.get(FOLDER_VARIABLE) or cache_home() / "wakeline" / "class-archives")
+    with servers("postgres", "postgres") as (source, sink), pipeline(source, sink) as setup:
+        Orders(source, 20_000)
+        began = time.monotonic()
+        setup.spawn().wait(HOUR)
+        yield f"first use, until a table that Spark scans streams: {time.monotonic() - began:.1f} s"
+        with contextlib.suppress(FileNotFoundError), open(folder / "lock") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # it is held while the archive is made
+        yield f"until the class archive is there: {time.monotonic() - began:.1f} s"
 
 
 def start_and_rest():
@@ -77,6 +96,15 @@ def delays(orders, sink):
 def _percentiles(seconds):
     cuts = statistics.quantiles(seconds, n=100, method="inclusive")
     return f"p50 {1000 * cuts[49]:.0f} ms, p99 {1000 * cuts[98]:.0f} ms"
+
+
+def subscription_latency():
+    """PostgreSQL's own replication, under the writes of `snapshots`."""
+    with stocked("postgres", "postgres") as (orders, sink):
+        (rival := Subscription(orders, sink.server)).load()
+        with rival.following() as copy, delays(orders, copy) as seconds:
+            time.sleep(15)
+        yield f"commit to visible through a subscription: {_percentiles(seconds[3 * _TRANSACTIONS_A_SECOND :])}"
 
 
 def snapshots():
