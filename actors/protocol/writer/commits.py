@@ -75,7 +75,7 @@ class TableCommit(Struct, frozen=True):
 
     actions: tuple[Action, ...]
     progress: Progress
-    voids_scan: bool = False  # it truncates or alters the table, so chunks that were scanned before are of no use
+    voids_scan: bool = False  # it ends the scan, or truncates or alters the table, so earlier chunks are of no use
     notice: str = ""  # for the log, once it has landed
 
     @property

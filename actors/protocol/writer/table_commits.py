@@ -185,8 +185,8 @@ def apply_chunk(
     actions, progress = (commits.ApplySnapshotChunk(chunk, window, start),), _progress(state)
     signal, rest = _without_current_signal(state)
     commit = partial(_commit, state, actions, snapshot_counts=_with_chunk(counts_so_far(progress, signal), chunk))
-    if signal.is_repair:
-        return commit(signals=rest)
+    if signal.is_repair:  # the next signal may be an equal one, which must not inherit the finished scan
+        return structs.replace(commit(signals=rest), voids_scan=True)
     covered = joined([*progress.covered, chunk.split])
     swept = chunk.is_swept and (progress.swept or not progress.covered)
     if gaps(covered):
@@ -194,7 +194,7 @@ def apply_chunk(
     # Which rows a filter once matched cannot be told after they have gone, so only a whole snapshot sweeps.
     if not signal.where and not config.keeps_history and not swept:
         rest = (SnapshotSignal(sweep_id(signal.id), state.name, "sweep"), *rest)
-    return commit(covered=(), swept=False, signals=rest)
+    return structs.replace(commit(covered=(), swept=False, signals=rest), voids_scan=True)
 
 
 def counts_so_far(progress: Progress, signal: SnapshotSignal) -> SnapshotCounts:

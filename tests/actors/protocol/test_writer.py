@@ -301,6 +301,17 @@ def test_a_chunk_whose_piece_is_refused_is_tried_whole_before_its_table_fails():
     assert (written_files(bench), bench.tables["s.a"].error) == ([("a",), ("a", "b")], "No.")
 
 
+def test_a_sweep_gets_a_scan_of_its_own_after_one_with_the_same_id():
+    bench = Bench(deletes="soft")
+    bench.feed(SnapshotSignal("1", "s.a"), ChangeBatch([("s.a", Truncated(position(1)))], cursor(1)))
+    for _ in "the snapshot", "its sweep":
+        bench.feed(whole_table(bench.jobs[-1]))
+    first, second = bench.jobs[-2:]
+    assert first.signal == second.signal and first.id != second.id
+    bench.feed(whole_table(second))
+    assert bench.steps[-1].progress.signals == ()
+
+
 @pytest.mark.parametrize("swept", [(True, True), (True, False), (False, True)])
 def test_a_sweep_follows_a_snapshot_unless_every_chunk_swept_its_range(swept):
     bench = Bench()

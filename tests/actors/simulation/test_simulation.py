@@ -19,13 +19,17 @@ from wakeline.actors.protocol.writer.spool_tracker import SpoolTracker
 
 
 def run_seeds(seeds, world=World):
-    events = 0
+    """Returns the interleavings that each seed met."""
+    events, met = 0, []
     for seed in seeds:
         try:
-            events += sum(len(table.received) for table in world(seed).run().sink.tables.values())
+            ended = world(seed).run()
         except Exception as error:
             raise AssertionError(f"seed {seed}: {error!r}") from error
+        events += sum(len(table.received) for table in ended.sink.tables.values())
+        met.append(ended.met)
     assert events > 10 * len(seeds), "the sinks received too little to prove anything"
+    return met
 
 
 def test_the_guarantees_hold_for_2_000_seeds():
@@ -54,13 +58,13 @@ def test_a_table_that_is_altered_while_it_joins_the_stream_is_not_overtaken():
 
 @pytest.mark.parametrize("seeds", [300, pytest.param(20_000, marks=pytest.mark.soak)])
 def test_the_guarantees_hold_when_the_spool_is_full(seeds):
-    met = [FullSpoolWorld(seed).run().met for seed in range(seeds)]
+    met = run_seeds(range(seeds), FullSpoolWorld)
     assert all(sum(event in each for each in met) > seeds / 200 for event in ("X16", "a snapshot gives way"))
 
 
 @pytest.mark.parametrize("seeds", [80, pytest.param(3000, marks=pytest.mark.soak)])
 def test_the_guarantees_hold_with_the_real_effect_handlers(seeds):
-    met = set().union(*(RealWorld(seed).run().met for seed in range(seeds)))
+    met = set().union(*run_seeds(range(seeds), RealWorld))
     assert {"deletes: soft", "deletes: ignore", "a pause"} <= met
 
 
@@ -81,7 +85,7 @@ def test_deleting_a_file_that_is_still_needed_is_caught(monkeypatch, method, fau
 
 @pytest.mark.parametrize("seeds", [400, pytest.param(30_000, marks=pytest.mark.soak)])
 def test_transactions_stay_whole_while_tables_overtake_one_that_waits_for_spark(seeds):
-    assert sum("overtaken" in OvertakingWorld(seed).run().met for seed in range(seeds)) > seeds / 20
+    assert sum("overtaken" in met for met in run_seeds(range(seeds), OvertakingWorld)) > seeds / 20
 
 
 def test_overtaking_a_shared_transaction_is_caught():
@@ -135,7 +139,7 @@ def test_the_guarantees_hold_when(interleaving):
 
 @pytest.mark.parametrize("seeds", [300, pytest.param(10_000, marks=pytest.mark.soak)])
 def test_x8_a_row_that_moves_keeps_a_value_that_the_log_leaves_out(seeds):
-    assert sum("X8" in LargeWorld(seed).run().met for seed in range(seeds)) > seeds / 20
+    assert sum("X8" in met for met in run_seeds(range(seeds), LargeWorld)) > seeds / 20
 
 
 def test_x8_is_caught_if_the_value_is_not_read_again():
@@ -146,7 +150,7 @@ def test_x8_is_caught_if_the_value_is_not_read_again():
 
 @pytest.mark.parametrize("seeds", [200, pytest.param(10_000, marks=pytest.mark.soak)])
 def test_the_guarantees_hold_for_cascades_that_the_log_leaves_out(seeds):
-    met = [CascadingWorld(seed).run().met for seed in range(seeds)]
+    met = run_seeds(range(seeds), CascadingWorld)
     assert sum("a cascade" in each for each in met) > seeds / 2
     assert sum("a missed cascade" in each for each in met) > seeds / 50
 
@@ -160,7 +164,7 @@ def test_taking_out_a_part_of_the_cascades_is_caught(part):
 
 @pytest.mark.parametrize("seeds", [300, pytest.param(20_000, marks=pytest.mark.soak)])
 def test_tables_end_equal_when_ddl_changes_rows_without_logging_them(seeds):
-    met = [UnloggedWorld(seed).run().met for seed in range(seeds)]
+    met = run_seeds(range(seeds), UnloggedWorld)
     assert all(sum(event in each for each in met) > seeds / 100 for event in ("a removal", "a required snapshot"))
 
 
