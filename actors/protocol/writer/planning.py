@@ -253,11 +253,15 @@ def _needs_stream(state: TableState) -> bool:
 
 
 def _first_table_event(state: TableState) -> tuple[Position, bool] | None:
-    """Its cut, and whether rows of that cut come before it, as they may before news from the catalog."""
+    """Its cut, and whether rows of that cut come before it, as they may before news from the catalog.
+
+    After a restart, such news can even follow rows of a later cut, and then it counts as being at theirs.
+    """
     previous = None
     for entry in state.entries:
         if not entry.is_data:
-            return entry.cut.position, previous == entry.cut.position
+            is_after_rows = previous is not None and previous >= entry.cut.position
+            return max(entry.cut.position, previous or b""), is_after_rows
         previous = entry.cut.position
     return None
 

@@ -12,6 +12,7 @@ from wakeline.actors.protocol.messages import (
     Checkpointed,
     Credit,
     Deliver,
+    EarlyChanges,
     Flush,
     Flushed,
     Notice,
@@ -25,6 +26,7 @@ from wakeline.actors.protocol.splits import Split, SplitWatermarks
 from wakeline.actors.protocol.writer import planning
 from wakeline.actors.protocol.writer.commits import (
     AddSplits,
+    Apply,
     ApplySnapshotChunk,
     BeginLoad,
     Commit,
@@ -191,6 +193,18 @@ def test_a_reload_with_other_columns_keeps_the_rows_that_were_deleted():
     bench.feed(ChangeBatch([("s.a", Captured(table("a", version=2), position(1)))], cursor(1)))
     [begin] = bench.steps[-1].actions
     assert (begin.load.merge, begin.replace) == (True, False)
+
+
+def test_changes_that_are_ahead_of_the_log_are_applied_before_later_news_from_the_catalog():
+    bench = Bench()
+    bench.is_stalled = True
+    bench.log(1, "s.b")
+    bench.feed(EarlyChanges([("s.a", segment(9))], cursor(9)))
+    bench.feed(ChangeBatch([("s.a", Captured(table("a"), position(12)))], cursor(2)))
+    bench.is_stalled = False
+    bench.feed(Committed())
+    steps = [step for step in bench.steps if step.progress.table.id == "s.a"]
+    assert [type(action) for step in steps for action in step.actions] == [Apply, BeginLoad]
 
 
 def test_a_checkpoint_remembers_a_table_that_is_ahead_of_the_log():

@@ -88,6 +88,10 @@ def test_transactions_stay_whole_while_tables_overtake_one_that_waits_for_spark(
     assert sum("overtaken" in met for met in run_seeds(range(seeds), OvertakingWorld)) > seeds / 20
 
 
+def test_news_from_the_catalog_after_a_restart_does_not_block_a_table_that_is_ahead():
+    run_seeds([29108], OvertakingWorld)
+
+
 def test_overtaking_a_shared_transaction_is_caught():
     with pytest.raises(Violation, match="G4"):
         for seed in range(1000):
