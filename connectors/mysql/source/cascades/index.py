@@ -215,7 +215,7 @@ def explained(folder: Path) -> Iterator[None]:
 
 def _connect(file: Path) -> sqlite3.Connection:
     """Opens the file with an exclusive lock, which keeps out another generation and spares the WAL shared memory."""
-    database = sqlite3.connect(file, _WAIT_FOR_LOCK_SECONDS, check_same_thread=False)
+    database = sqlite3.connect(file, timeout=_WAIT_FOR_LOCK_SECONDS, check_same_thread=False)
     try:
         database.executescript(
             "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
