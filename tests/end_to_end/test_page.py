@@ -219,7 +219,8 @@ def test_a_lock_in_the_sink_is_named_and_the_header_is_not_green(database, setup
     source, sink = database("postgres"), database("postgres")
     fill(source, "t", 2)
     made = setup(source, sink, pipeline={"http": port})
-    made.start().wait(PATIENCE)
+    job = made.start()
+    job.wait(PATIENCE)
     page.goto(f"http://{HOST}:{port}/")
     with contextlib.closing(sink.connect()) as holder:
         holder.cursor().execute("BEGIN; LOCK t IN SHARE MODE")
@@ -230,4 +231,5 @@ def test_a_lock_in_the_sink_is_named_and_the_header_is_not_green(database, setup
         told = made.cli("status", "--exit-code")
         assert told.returncode == 0 and "for the sink to commit public.t" in told.stdout
         assert "for the sink to commit public.t" in caplog.text
+    eventually(lambda: not job.status().waiting)
     expect(page.locator("#state")).to_have_text("running")
