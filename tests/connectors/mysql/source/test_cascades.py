@@ -12,7 +12,7 @@ import pytest
 from tests.connectors.mysql.source.mirror import Mirror, make_source, run
 from wakeline.connectors.core.address import Address
 from wakeline.connectors.core.changes import Op
-from wakeline.connectors.mysql.source import transactions
+from wakeline.connectors.mysql.source import row_buffer, transactions
 
 every_kind = pytest.mark.parametrize("kind", ["mysql", "mysql-stock", "mariadb"])
 both = pytest.mark.parametrize("kind", ["mysql-stock", "mariadb"])
@@ -322,7 +322,7 @@ def test_a_lost_index_reloads_only_what_a_cascade_may_have_changed(database, fol
 
 
 def test_a_large_cascade_comes_in_pieces(database, follow, monkeypatch):
-    monkeypatch.setattr(transactions, "CASCADED_ROWS", 50)
+    monkeypatch.setattr(row_buffer, "CASCADED_ROWS", 50)
     db = database("mysql")
     db.sql(f"{SHOP}; INSERT INTO item VALUES {', '.join(f'(1, {n}, NULL)' for n in range(3, 300))}")
     with follow(db) as mirror:
@@ -363,7 +363,7 @@ def random_write(chance):
 
 @every_kind
 def test_random_writes_and_restarts(database, follow, monkeypatch, kind):
-    monkeypatch.setattr(transactions, "CASCADED_ROWS", 7)
+    monkeypatch.setattr(row_buffer, "CASCADED_ROWS", 7)
     monkeypatch.setattr(transactions, "BATCH_BYTES", 1000)
     db, chance = database(kind), random.Random(kind)
     db.sql(SHOP)

@@ -7,7 +7,7 @@ from tests.connectors.mysql.source.mirror import Mirror, make_source, run
 from tests.databases import Database, eventually
 from wakeline.connectors.core.errors import PipelineError, TransientError
 from wakeline.connectors.core.positions import KeyRange
-from wakeline.connectors.mysql.source import binlog_client, transactions
+from wakeline.connectors.mysql.source import binlog_client, transactions, xa
 
 every_kind = pytest.mark.parametrize("kind", ["mysql", "mysql-stock", "mariadb"])
 both = pytest.mark.parametrize("kind", ["mysql-stock", "mariadb"])
@@ -25,7 +25,7 @@ WRITES = """
 @pytest.fixture
 def small_batches(monkeypatch):
     monkeypatch.setattr(transactions, "BATCH_BYTES", 2000)
-    monkeypatch.setattr(transactions, "_XA_BUFFER_BYTES", 2000)
+    monkeypatch.setattr(xa, "_BUFFER_BYTES", 2000)
 
 
 @contextlib.contextmanager
