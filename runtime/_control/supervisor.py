@@ -1,4 +1,4 @@
-"""Supervises one run: holds the lease, keeps a coordinator alive, publishes its status and forwards commands to it."""
+"""Supervises one run: takes the lease, keeps a coordinator alive, fetches its status and forwards commands to it."""
 
 from __future__ import annotations
 
@@ -22,23 +22,16 @@ from wakeline._config.spec import Spec
 from wakeline._control.conversion_notices import ConversionNotices
 from wakeline._control.dead_letter_counts import DeadLetterCounter
 from wakeline._control.scheduled_verify import ScheduledVerify
+from wakeline._control.status_publisher import StatusPublisher
 from wakeline._control.wait_notices import WaitNotices
 from wakeline._operations.grouping import MOST_LOGGED, grouped_findings, grouped_lines
 from wakeline._operations.table_names import matching
 from wakeline.actors.state import command_queue
 from wakeline.actors.state.command_queue import Command
 from wakeline.actors.state.dead_letters import migrate_names
-from wakeline.actors.state.lease import EXPIRY_SECONDS, Holder, Lease
+from wakeline.actors.state.lease import Holder, Lease
 from wakeline.actors.state.periods import IDLE_AFTER
-from wakeline.actors.state.status import (
-    LIVE,
-    WAITING_SECONDS,
-    Status,
-    Waiting,
-    read_status,
-    without_positions,
-    write_status,
-)
+from wakeline.actors.state.status import LIVE, WAITING_SECONDS, Status, Waiting, read_status
 from wakeline.connectors.core.address import Address
 from wakeline.connectors.core.errors import FencedError, PipelineError, SetupError, TransientError, WakelineError
 from wakeline.connectors.core.positions import Point
@@ -97,9 +90,8 @@ class Supervisor:
         self._needs_spark = False  # by the checks' estimates
         self._delivery: Delivery | None = None
         self._status_server: StatusServer | None = None
-        self._status_lock, self._writing_status = threading.Lock(), threading.Lock()
-        self._written: Status | None = None  # what the state store has
-        self._written_at = self._confirmed_at = self._renewed_at = 0.0  # by the wall clock, as the lease expires
+        self._status_lock = threading.Lock()
+        self._publisher = StatusPublisher(self._urgent, self._lease, lambda: self.status)
         self._dead_letters = DeadLetterCounter(self._store, self._log.warning)
         self._conversions = ConversionNotices(self._store, self._log.warning)
         self._wait_notices = WaitNotices(self._log)
@@ -119,7 +111,7 @@ class Supervisor:
         self.status = structs.replace(self.status, source=Address.parse(self.spec.source.url).scheme)
         self._open_status_server(is_standby)
         try:
-            self._write_status()
+            self._publisher.write()
         except WakelineError:
             self._close_status_server()
             with contextlib.suppress(TransientError):
@@ -364,7 +356,7 @@ class Supervisor:
                 self._note_failure(error)
             elif status != self.status:
                 self.status = status if status.state in LIVE else status.without_measurements()
-                self._publish(at_once)
+                self._publisher.publish(at_once)
                 if status.state == "stopped":
                     self._over.set()
 
@@ -380,31 +372,8 @@ class Supervisor:
                 self._show_waits(Waiting("the coordinator to answer", asked_at, "One that stays silent is replaced."))
             if self.status.lag_seconds is not None:
                 self.status = structs.replace(self.status, lag_seconds=self.status.lag_seconds + _AGEING_SECONDS)
-                self._publish(at_once=False)
+                self._publisher.publish(at_once=False)
         return call
-
-    def _publish(self, at_once: bool = True) -> None:
-        with contextlib.suppress(TransientError):  # the coordinator meets the same trouble, and reports it
-            if at_once or self._is_status_due():
-                self._write_status()
-
-    def _is_status_due(self) -> bool:
-        """Whether to write the status now. If only the log's position has moved, it can wait as a checkpoint does."""
-        periods, age = self._store.periods, abs(time.time() - self._written_at)
-        if not self._written or age >= periods.idle_checkpoint or self.status.state != self._written.state:
-            return True
-        return age >= periods.status and without_positions(self.status) != without_positions(self._written)
-
-    def _write_status(self) -> None:
-        with self._writing_status:
-            if (status := self.status) is not self._written:
-                self._confirm()
-                write_status(self._urgent, status)
-                self._written, self._written_at = status, time.time()
-
-    def _confirm(self) -> None:
-        self._lease.confirm()
-        self._confirmed_at = time.time()
 
     def _note_failure(self, error: BaseException) -> None:
         if not isinstance(error, WakelineError):
@@ -427,7 +396,7 @@ class Supervisor:
             self._coordinator = None
             sys.modules["ray"].kill(coordinator)  # Ray also kills the actors that it started
         with contextlib.suppress(FencedError, TransientError):
-            self._publish()
+            self._publisher.publish()
             self._heartbeat.join()  # a late renewal would undo the release
             for thread in list(self._commands):
                 thread.join(5)
@@ -440,7 +409,10 @@ class Supervisor:
         while not self._ending.wait(self._store.poll_seconds):
             with contextlib.suppress(TransientError):
                 if (now := time.monotonic()) - renewed_at > periods.heartbeat:
-                    self._renew()
+                    try:
+                        self._publisher.renew_lease()
+                    except FencedError as error:
+                        self._note_failure(error)
                     renewed_at = now
                 if now - commanded_at > IDLE_AFTER and now - polled_at < periods.idle_poll:
                     continue
@@ -450,20 +422,6 @@ class Supervisor:
                     thread = threading.Thread(target=self._answer_command, args=(ticket, command), daemon=True)
                     thread.start()
                     self._commands = [*(older for older in self._commands if older.is_alive()), thread]
-
-    def _renew(self) -> None:
-        """Writes the status and then renews the lease, since readers trust the status while the lease is live."""
-        try:
-            now = time.time()
-            may_have_expired = abs(now - self._renewed_at) > EXPIRY_SECONDS / 2
-            if may_have_expired or abs(now - self._confirmed_at) >= self._store.periods.confirm:
-                self._confirm()
-            if self._is_status_due():
-                self._write_status()
-            self._lease.renew()
-            self._renewed_at = now
-        except FencedError as error:
-            self._note_failure(error)
 
     def _answer_command(self, ticket: str, command: Command) -> None:
         error = None
@@ -477,7 +435,7 @@ class Supervisor:
         while True:  # the sender waits for as long as this run lives
             with contextlib.suppress(TransientError):
                 with contextlib.suppress(FencedError):
-                    self._write_status()  # the sender reads it next
+                    self._publisher.write()  # the sender reads it next
                 return command_queue.answer(self._store, self._lease.holder, ticket, error)
             if self._ending.wait(_ANSWER_AGAIN_SECONDS):
                 return None

@@ -7,7 +7,7 @@ import pytest
 from tests.databases import eventually
 from tests.end_to_end.harness import PATIENCE, family, signal_all
 from wakeline import Pipeline, WakelineError
-from wakeline._control import supervisor
+from wakeline._control import status_publisher
 from wakeline.actors.state.lease import Lease, live_holder
 from wakeline.actors.state.store import open_store
 from wakeline.connectors.core.errors import TransientError
@@ -59,7 +59,7 @@ def test_a_command_that_comes_as_the_run_takes_its_lease_is_answered(database, s
 def test_no_command_is_answered_from_a_stale_status_or_another_spec(database, setup, monkeypatch):
     source = database("postgres")
     source.sql("CREATE TABLE t (id int PRIMARY KEY)")
-    pipeline, write, refusals = setup(source, database("postgres")), supervisor.write_status, [1, 2, 3]
+    pipeline, write, refusals = setup(source, database("postgres")), status_publisher.write_status, [1, 2, 3]
     pipeline.start().wait(PATIENCE)
 
     def write_once_there_is_room(store, status):
@@ -67,7 +67,7 @@ def test_no_command_is_answered_from_a_stale_status_or_another_spec(database, se
             raise TransientError("No space left on device")
         write(store, status)
 
-    monkeypatch.setattr(supervisor, "write_status", write_once_there_is_room)
+    monkeypatch.setattr(status_publisher, "write_status", write_once_there_is_room)
     assert pipeline.pipeline.attach().pause().state == "paused" and not refusals
 
     copy = pipeline.file.with_suffix(".yml")
