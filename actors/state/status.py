@@ -108,6 +108,16 @@ class Waiting(Struct, frozen=True):
         return time.time() - since > WAITING_SECONDS
 
 
+class Trouble(Struct, frozen=True):
+    summary: str  # a few words
+    kind: Literal["failure", "retry", "wait"]
+
+    @property
+    def is_passing(self) -> bool:
+        """Whether it may end without anyone's help."""
+        return self.kind != "failure"
+
+
 class Status(Struct, frozen=True):
     name: str
     state: State = "new"
@@ -133,27 +143,23 @@ class Status(Struct, frozen=True):
     waiting: tuple[Waiting, ...] = ()  # what has held the pipeline up for some seconds
 
     @property
-    def trouble(self) -> str | None:
-        """The worst thing that is wrong with a pipeline that lives, in a few words."""
-        down = [end for end, error in (("source", self.source_error), ("sink", self.sink_error)) if error]
-        failed = sum(bool(table.error) for table in self.tables.values())
-        again = sum(table.is_retrying for table in self.tables.values())
-        differing = len(self.verify.differing) if self.verify else 0
-        troubles = [
-            down and f"{' and '.join(down)} down",
-            failed and f"{failed:,} table{'s' * (failed > 1)} failed",
-            self.retrying and "retrying",
-            again and f"retrying {again:,} table{'s' * (again > 1)}",
-            differing and (f"{differing:,} tables differ" if differing > 1 else "1 table differs"),
-            self.has_dead_letters and "rows refused",
-            self.is_held_up and "held up",
-        ]
-        return next(map(str, filter(None, troubles)), None) if self.state in LIVE else None
-
-    @property
-    def is_trouble_passing(self) -> bool:
-        """Whether the worst trouble is of a kind that may end without anyone's help."""
-        return (self.trouble or "").startswith(("retrying", "held up"))
+    def trouble(self) -> Trouble | None:
+        """The worst thing that is wrong with a pipeline that lives."""
+        if self.state not in LIVE:
+            return None
+        if down := [end for end, error in (("source", self.source_error), ("sink", self.sink_error)) if error]:
+            return Trouble(f"{' and '.join(down)} down", "failure")
+        if failed := sum(bool(table.error) for table in self.tables.values()):
+            return Trouble(f"{failed:,} table{'s' * (failed > 1)} failed", "failure")
+        if self.retrying:
+            return Trouble("retrying", "retry")
+        if again := sum(table.is_retrying for table in self.tables.values()):
+            return Trouble(f"retrying {again:,} table{'s' * (again > 1)}", "retry")
+        if differing := len(self.verify.differing) if self.verify else 0:
+            return Trouble(f"{differing:,} tables differ" if differing > 1 else "1 table differs", "failure")
+        if self.has_dead_letters:
+            return Trouble("rows refused", "failure")
+        return Trouble("held up", "wait") if self.is_held_up else None
 
     @property
     def is_held_up(self) -> bool:
@@ -189,8 +195,8 @@ class Status(Struct, frozen=True):
     @property
     def needs_attention(self) -> bool:
         differs = self.verify and not self.verify.equal
-        trouble = structs.replace(self, waiting=()).trouble  # a wait is no failure
-        return bool(self.failures or self.retrying or trouble or self.has_dead_letters or differs)
+        in_trouble = (trouble := self.trouble) and trouble.kind != "wait"
+        return bool(self.failures or self.retrying or in_trouble or self.has_dead_letters or differs)
 
     def most_urgent(self, count: int) -> list[str]:
         """Returns the names of the tables that most need attention: failed ones first, streaming ones last."""

@@ -104,7 +104,7 @@ def parts(status: Status, most: int | None = None) -> Iterator[Text | Table]:
 def _state(status: Status) -> Text:
     if not (trouble := status.trouble):
         return _word(status.state)
-    return Text(f"{status.state} ({trouble})", "yellow" if status.is_trouble_passing else "red")
+    return Text(f"{status.state} ({trouble.summary})", "yellow" if trouble.is_passing else "red")
 
 
 def _outage_lines(status: Status) -> list[str]:

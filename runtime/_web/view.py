@@ -26,11 +26,12 @@ def end(url: str) -> dict[str, str]:
 
 def summary(status: Status) -> dict[str, object]:
     """Describes a pipeline as far as the list of all pipelines does."""
+    trouble = status.trouble
     return {
         "name": status.name,
         "state": status.state,
-        "trouble": status.trouble,
-        "is_trouble_passing": status.is_trouble_passing,
+        "trouble": trouble and trouble.summary,
+        "is_trouble_passing": bool(trouble and trouble.is_passing),
         "lag_seconds": status.lag_seconds,
         "log_retained_bytes": status.log_retained_bytes,
         "phases": Counter("retrying" if table.is_retrying else table.phase for table in status.tables.values()),

@@ -5,7 +5,7 @@ import time
 from wakeline.actors.host.status import StatusAggregator
 from wakeline.actors.protocol.config import ProtocolConfig
 from wakeline.actors.protocol.recovery import Checkpoint, recover
-from wakeline.actors.state.status import CheckpointStatus, Status, TableStatus, Waiting
+from wakeline.actors.state.status import CheckpointStatus, Status, TableStatus, Trouble, Waiting
 from wakeline.connectors.core.positions import Cursor
 
 
@@ -35,10 +35,10 @@ def test_the_share_loaded_counts_tables_that_have_not_begun_and_is_never_made_up
 
 def test_a_wait_for_a_lock_is_trouble_but_no_failure_and_long_work_is_neither():
     locked = Status("shop", "running", waiting=(Waiting("the sink to commit shop.t", 0, "Look for a lock there."),))
-    assert (locked.trouble, locked.is_trouble_passing, locked.needs_attention) == ("held up", True, False)
+    assert locked.trouble == Trouble("held up", "wait") and locked.trouble.is_passing and not locked.needs_attention
     assert Status("shop", "running", waiting=(Waiting("a split of shop.t to be copied", 0),)).trouble is None
     down = Status("shop", "running", sink_error="No.", waiting=locked.waiting)
-    assert (down.trouble, down.is_trouble_passing, down.needs_attention) == ("sink down", False, True)
+    assert down.trouble == Trouble("sink down", "failure") and not down.trouble.is_passing and down.needs_attention
 
 
 def test_lag_goes_on_growing_through_a_pause_and_a_start_that_fails():
