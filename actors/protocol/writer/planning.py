@@ -260,8 +260,9 @@ def _first_table_event(state: TableState) -> tuple[Position, bool] | None:
     previous = None
     for entry in state.entries:
         if not entry.is_data:
-            is_after_rows = previous is not None and previous >= entry.cut.position
-            return max(entry.cut.position, previous or b""), is_after_rows
+            if previous is not None and previous >= entry.cut.position:
+                return previous, True
+            return entry.cut.position, False
         previous = entry.cut.position
     return None
 
