@@ -23,6 +23,8 @@ import time
 from pathlib import Path
 from typing import IO
 
+from wakeline.connectors.core.installation import cache_home
+
 FOLDER_VARIABLE = "WAKELINE_CLASS_ARCHIVES"  # a private Ray sets it, since its processes have another HOME
 
 _FIRST_JAVA = 17  # that can write a list for each process
@@ -32,6 +34,11 @@ _POLL_SECONDS = 2
 # Runs a command at the lowest priority, and kills it once our end of its input closes.
 _TIED_TO_INPUT = 'exec 3<&0; (read _ <&3; kill -9 0) & exec nice -n 19 "$@"'
 _log = logging.getLogger(__name__)
+
+
+def archive_folder() -> str:
+    """Returns where this user's archives are kept, which is empty if they are turned off."""
+    return os.environ.get(FOLDER_VARIABLE, str(cache_home() / "wakeline" / "class-archives"))
 
 
 def java_options(folder: Path, class_path: str, can_make: bool) -> list[str]:

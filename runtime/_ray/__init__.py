@@ -20,9 +20,8 @@ from pathlib import Path
 import psutil
 
 from wakeline._ray import internals, open_files
-from wakeline.actors.spark.class_archive import FOLDER_VARIABLE
+from wakeline.actors.spark.class_archive import FOLDER_VARIABLE, archive_folder
 from wakeline.connectors.core.errors import SetupError
-from wakeline.connectors.core.installation import cache_home
 from wakeline.connectors.toolkit.object_store.disk import restrict
 
 _LOOPBACK = "127.0.0.1"
@@ -163,7 +162,7 @@ def _init_private(folder: Path, python: str, processes: int) -> None:
     (folder / "java").mkdir()
     java = f'"-Djava.io.tmpdir={folder / "java"}" -XX:-UsePerfData {os.environ.get("JAVA_TOOL_OPTIONS", "")}'
     inherited = {"HOME": str(folder), "JAVA_TOOL_OPTIONS": java}  # or Spark's JVMs leave open folders in /tmp
-    inherited[FOLDER_VARIABLE] = os.environ.get(FOLDER_VARIABLE, str(cache_home() / "wakeline" / "class-archives"))
+    inherited[FOLDER_VARIABLE] = archive_folder()
     # A tested Ray changes only the environment of its own processes, so checks can go on here with the user's HOME.
     with _environment({} if internals.is_tested() else inherited), warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import os
 import statistics
 import threading
 import time
@@ -18,21 +17,19 @@ from tests.databases import Database, eventually
 from tests.end_to_end.harness import PATIENCE, family, fill, signal_all
 from tests.end_to_end.test_kills import ACTORS, Massacre
 from tests.end_to_end.workload import Workload
-from wakeline.actors.spark.class_archive import FOLDER_VARIABLE
-from wakeline.connectors.core.installation import cache_home
+from wakeline.actors.spark.class_archive import archive_folder
 
 _TRANSACTIONS_A_SECOND = 50
 
 
 def first_use():
     """Lets a new installation compile its decoders and make Spark's class archive, which would slow the others down."""
-    folder = Path(os.environ.get(FOLDER_VARIABLE) or cache_home() / "wakeline" / "class-archives")
     with servers("postgres", "postgres") as (source, sink), pipeline(source, sink) as setup:
         Orders(source, 20_000)
         began = time.monotonic()
         setup.spawn().wait(HOUR)
         yield f"first use, until a table that Spark scans streams: {time.monotonic() - began:.1f} s"
-        with contextlib.suppress(FileNotFoundError), open(folder / "lock") as lock:
+        with contextlib.suppress(FileNotFoundError), open(Path(archive_folder(), "lock")) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # it is held while the archive is made
         yield f"until the class archive is there: {time.monotonic() - began:.1f} s"
 
