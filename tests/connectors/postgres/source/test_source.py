@@ -239,6 +239,7 @@ def test_open_prepared_and_invisible_writes_are_unsettled(database, kind, follow
 
         follower.after()
         db.sql("ALTER SYSTEM SET synchronous_standby_names = 'nobody'")
+        follower.stop()  # or the server would wait for its stream to be read
         db.server.stop()
         db.server.start()
     source.close()
