@@ -2,25 +2,29 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 WITH_RAY := tests/end_to_end tests/nodes
+OF_DATABASES := tests/connectors/mysql tests/connectors/postgres tests/connectors/middleware tests/moves
+PARTS := tests-with-ray tests-of-the-rest tests-of-databases tests-of-actors
 
-.PHONY: demo test lint soak bench tests-with-ray tests-without-ray tests-of-actors
+.PHONY: demo test lint soak bench $(PARTS)
 
 demo: .venv/ready
 	$(BIN)/wakeline demo
 
-test: lint
-soak: .venv/ready
+test: FIRST := lint
 soak: export CHOICE := -m soak --timeout 7200
-test soak:
+test soak: .venv/ready
 	@$(BIN)/python -m compileall -q actors connectors runtime  # once, and not in each process that a test starts
-	@$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync tests-with-ray tests-without-ray tests-of-actors
+	@$(MAKE) --no-print-directory --jobs 3 --keep-going --output-sync $(FIRST) $(PARTS)
 
-# Two at a time, since each often waits for a server. The third is short, and evens out the other two.
+# Three at a time keep two cores busy, since each often waits for a server. The last is short, and evens them out.
 tests-with-ray:
 	$(BIN)/pytest -q $(CHOICE) $(WITH_RAY)
 
-tests-without-ray:
-	$(BIN)/pytest -q $(CHOICE) $(WITH_RAY:%=--ignore %) --ignore tests/actors
+tests-of-databases:
+	$(BIN)/pytest -q $(CHOICE) $(OF_DATABASES)
+
+tests-of-the-rest:
+	$(BIN)/pytest -q $(CHOICE) $(addprefix --ignore ,$(WITH_RAY) $(OF_DATABASES) tests/actors)
 
 tests-of-actors:
 	$(BIN)/pytest -q $(CHOICE) tests/actors

@@ -36,6 +36,7 @@ def test_too_few_open_files_are_explained(database, setup):
     assert done.returncode == 2 and "only 100 open files here, and a run needs 1024. Raise the limit" in done.stderr
 
 
+@pytest.mark.soak
 def test_a_run_under_a_long_tmpdir_takes_its_processes_along_when_killed(database, setup, tmp_path, monkeypatch):
     source, sink = database("postgres"), database("postgres")
     fill(source, "t", 3)

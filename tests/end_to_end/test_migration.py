@@ -24,6 +24,7 @@ def contents(database):
     return [database.sql(f"SELECT count(*), md5(string_agg(t::text, '' ORDER BY t::text)) FROM {t} t") for t in TABLES]
 
 
+@pytest.mark.soak
 def test_pgbench_moves_from_postgresql_13_to_17(database, setup):
     old, new = database("postgres@13"), database("postgres")
     run(old, "pgbench", "--initialize", "--foreign-keys")

@@ -100,7 +100,7 @@ def test_migrations_go_on_during_a_move_within_postgresql(database, setup):
     assert new.sql("INSERT INTO review (stars) VALUES (2) RETURNING id, twice") == [(2, 4)]
 
 
-@pytest.mark.parametrize("sink", ["postgres", "mysql"])
+@pytest.mark.parametrize("sink", ["postgres", pytest.param("mysql", marks=pytest.mark.soak)])
 def test_migrations_go_on_during_a_move_from_mysql(database, setup, sink):
     old, new = database("mysql"), database(sink)
     old.sql(

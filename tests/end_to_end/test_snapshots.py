@@ -57,6 +57,7 @@ def test_a_snapshot_between_servers_of_one_engine_mends_each_kind_of_damage_unde
             assert_mirrored(source, sink, "t")
 
 
+@pytest.mark.soak
 def test_a_topic_signal_acts_once_even_if_sent_while_the_pipeline_is_stopped(database, setup, kafka):
     source, sink = database("postgres"), database("postgres")
     fill(source, "t", 4)

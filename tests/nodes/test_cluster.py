@@ -80,14 +80,14 @@ def spark_ui(path):
         return json.load(answer)
 
 
+@pytest.mark.soak
 @pytest.mark.timeout(1300)
-@pytest.mark.parametrize("form", ["short", pytest.param("full", marks=pytest.mark.soak)])
-def test_the_work_of_a_lost_node_moves_to_the_others(form, request, tmp_path):
+def test_the_work_of_a_lost_node_moves_to_the_others(request, tmp_path):
     if not offline.is_inside():
         return run_offline(request, tmp_path)
     offline.raise_loopback()
     source, state = request.getfixturevalue("database")("postgres"), f"s3://{request.getfixturevalue('s3')}"
-    settings = {"state": state, "writers": 2, "parallelism": 2, "spark": {"enabled": form == "full", "min_rows": 0}}
+    settings = {"state": state, "writers": 2, "parallelism": 2, "spark": {"enabled": True, "min_rows": 0}}
     pipeline = Setup(tmp_path, source.url, f"file://{tmp_path}/out", source={"split_rows": 4}, pipeline=settings)
     workload, job = Workload(source, pause=0.05), pipeline.pipeline.attach()
     workload.add_table()
@@ -99,7 +99,7 @@ def test_the_work_of_a_lost_node_moves_to_the_others(form, request, tmp_path):
             job.wait(PATIENCE)
             assert pipeline.cli("pause").returncode == 0 and job.status().state == "paused"
             assert pipeline.cli("resume").returncode == 0
-            for point in ["split.staged", "stream.before_commit"] if form == "full" else ["split.staged"]:
+            for point in "split.staged", "stream.before_commit":
                 if len(cluster.workers) < 2:
                     cluster.add_worker()
                 lose_a_node_at(pipeline.failpoints / point, cluster, workload)
@@ -108,12 +108,11 @@ def test_the_work_of_a_lost_node_moves_to_the_others(form, request, tmp_path):
                 job.wait(PATIENCE)
         status = job.wait(PATIENCE)
         job.stop()
-        if form == "full":
-            assert status.rows_on_spark and "SUCCEEDED" in outcome(cluster, name).upper()
-            # Outside the job's working folder: these nodes share one, and each deletes it to unpack it again.
-            local = {"state": str(tmp_path / "state"), "name": "other"}
-            pipeline.edit(pipeline=local, sink={"url": f"file://{tmp_path}/other"})
-            assert "cannot share a local folder" in outcome(cluster, cluster.submit(pipeline.file))
+        assert status.rows_on_spark and "SUCCEEDED" in outcome(cluster, name).upper()
+        # Outside the job's working folder: these nodes share one, and each deletes it to unpack it again.
+        local = {"state": str(tmp_path / "state"), "name": "other"}
+        pipeline.edit(pipeline=local, sink={"url": f"file://{tmp_path}/other"})
+        assert "cannot share a local folder" in outcome(cluster, cluster.submit(pipeline.file))
     for table in workload.written:
         workload.validate(table, events_in(tmp_path / "out" / f"public.{table}"))
     assert status.restarts > 0
