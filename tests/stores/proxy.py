@@ -2,6 +2,8 @@
 
 import contextlib
 import http.client
+import socket
+import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
@@ -41,6 +43,13 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(*pair)
         self.end_headers()
         self.wfile.write(data)
+
+    def reset(self):
+        """Ends the connection with a TCP reset, and gives no answer."""
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.rfile.close()
+        self.connection.close()
+        raise ConnectionResetError
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 

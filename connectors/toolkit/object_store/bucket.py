@@ -135,12 +135,12 @@ class Bucket:
 
     def delete(self, name: str) -> None:
         with _as_os_errors(), suppress(FileNotFoundError):
-            self._client.delete(self._key(name))
+            self._delete_keys(self._key(name))
 
     def delete_all(self, names: Sequence[str]) -> None:
         try:
             with _as_os_errors():
-                self._client.delete([self._key(name) for name in names])
+                self._delete_keys([self._key(name) for name in names])
         except FileNotFoundError:  # which some services answer, and which ends the batch
             for name in names:
                 self.delete(name)
@@ -148,7 +148,19 @@ class Bucket:
     def delete_tree(self, folder: str, with_empty_parent: bool = False) -> None:
         with _as_os_errors():
             for page in self._client.list(self._key(folder)):
-                self._client.delete([found["path"] for found in page])
+                self._delete_keys([found["path"] for found in page])
+
+    def _delete_keys(self, keys: str | Sequence[str]) -> None:
+        """Asks again if the connection was reset, as MinIO does after a refused `create`.
+
+        S3 deletes with POST, which obstore does not repeat then.
+        """
+        try:
+            self._client.delete(keys)
+        except BaseError as error:
+            if "kind: Interrupted" not in str(error):
+                raise
+            self._client.delete(keys)
 
     def remove_if_empty(self, folder: str) -> None:
         """Does nothing, because a bucket has no folders."""

@@ -77,6 +77,15 @@ def test_a_busy_store_is_asked_again_and_connections_are_used_again(s3, s3_proxy
     assert s3_proxy.connections < 10
 
 
+@pytest.mark.parametrize(("method", "names"), [("delete", "a/1"), ("delete_all", ["a/1"]), ("delete_tree", "a")])
+def test_a_deletion_outlasts_a_connection_that_the_store_resets(s3, s3_proxy, method, names):
+    store, resets = open_object_store(f"s3://{s3}"), [1]
+    store.put("a/1", b"x")
+    s3_proxy.interfere = lambda handler: handler.command != "GET" and resets and resets.pop() and handler.reset()
+    getattr(store, method)(names)
+    assert (store.sizes(bool), resets) == ({}, [])
+
+
 def test_an_urgent_request_that_hangs_is_given_up_while_the_store_still_hangs(s3, s3_proxy):
     released = threading.Event()
     s3_proxy.interfere = lambda handler: released.wait(EXPIRY_SECONDS) and None
