@@ -61,6 +61,7 @@ class Massacre:
         self.kills += 1
         hit.unlink()
         self.job.wait(PATIENCE)
+        self.workload.advance(10)  # what came before may all be in a new table's snapshot, which proves too little
 
     def begin_a_load(self, point):
         """Holds its first split until the workload has written to the table, so that there is some catching up."""
