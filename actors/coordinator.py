@@ -229,7 +229,7 @@ class CoordinatorActor:
             self._status.set(state="starting")
         self._announce(None)
         self._probes.note_failure()
-        self._say(f"{error} Trying again{f' in {delay:g} s' if delay else ''}.")
+        self._say(f"{str(error).rstrip('. ')}. Trying again{f' in {delay:g} s' if delay else ''}.")
         deadline = time.monotonic() + delay
         while self._goal == "running" and (left := deadline - time.monotonic()) > 0:
             with contextlib.suppress(queue.Empty):

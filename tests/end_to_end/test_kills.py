@@ -113,6 +113,16 @@ def test_each_actor_is_killed_once(database, setup, tmp_path):
     kill_under_writes(database, setup, tmp_path, "mysql", "file", strikes)
 
 
+def test_the_log_tells_of_a_lost_actor_in_whole_sentences(database, setup, tmp_path):
+    source = database("postgres")
+    pipeline = setup(source, f"file://{tmp_path}/out", pipeline={"spark": {"enabled": False}})
+    workload = Workload(source)
+    workload.add_table()
+    Massacre(pipeline, workload).processes("enumerator")[0].kill()
+    eventually(lambda: "Trying again" in pipeline.log_file.read_text(), "the retry", PATIENCE)
+    assert "Lost the actor enumerator. Trying again." in pipeline.log_file.read_text()
+
+
 def test_spark_is_killed_in_a_load(database, setup, tmp_path):
     status = kill_under_writes(database, setup, tmp_path, "postgres", "postgres", [("spark executor", "loading")], True)
     assert status.rows_on_spark >= sum(table.rows_loaded for table in status.tables.values()) > 12
