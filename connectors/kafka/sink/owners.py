@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from wakeline.connectors.core.errors import SetupError
+from wakeline.connectors.core.errors import SetupError, TransientError
 from wakeline.connectors.core.schema import Table
 from wakeline.connectors.kafka.client import PROGRESS_TOPIC_PREFIX
 from wakeline.connectors.kafka.sink.progress_store import ProgressStore, TableRecord
@@ -24,9 +24,7 @@ class TopicOwners(ClaimRegistry):
         claims = [self.own] if self._is_held else []
         for other in self._progress_store.other_pipelines():
             with suppress(SetupError):  # this user may not read it
-                claims += parse_claims(other.claims_on(self._topic))
-                if self._yields_to_progress and self._topic in other.unclaimed_topics:
-                    claims.append(TableClaim(other.pipeline))
+                claims += self._claims_of(other)
         return claims
 
     def add(self) -> None:
@@ -36,3 +34,14 @@ class TopicOwners(ClaimRegistry):
     def remove(self) -> None:
         self._progress_store.set_claim(self._topic, str(self.own), is_held=False)
         self._is_held = False
+
+    def _claims_of(self, other: ProgressStore) -> list[TableClaim]:
+        try:
+            claims = parse_claims(other.claims_on(self._topic))
+            if self._yields_to_progress and self._topic in other.unclaimed_topics:
+                claims.append(TableClaim(other.pipeline))
+        except TransientError:
+            if other.exists():
+                raise
+            return []  # it was dropped after the topics were listed
+        return claims

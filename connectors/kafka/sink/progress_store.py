@@ -69,7 +69,7 @@ class ProgressStore:
         self._cluster, self._topics, self.pipeline, self._generation = cluster, topics, pipeline, generation
         self._claims: dict[bytes, bytes] = {}
         self._claims_end = -1
-        self._others: dict[str, ProgressStore] = {}
+        self._others: dict[str, ProgressStore] = {}  # by the id of the topic
 
     @cached_property
     def _uncommitted_reader(self) -> Consumer:
@@ -83,14 +83,19 @@ class ProgressStore:
 
     def other_pipelines(self) -> list[ProgressStore]:
         """Returns the progress stores of the other pipelines that this user can see."""
-        topics = [name for name, count in self._topics.all().items() if count > PROGRESS and name != self.topic]
-        names = [
-            topic.removeprefix(PROGRESS_TOPIC_PREFIX) for topic in topics if topic.startswith(PROGRESS_TOPIC_PREFIX)
+        topics = [
+            topic
+            for topic, count in self._topics.all().items()
+            if topic.startswith(PROGRESS_TOPIC_PREFIX) and count > PROGRESS and topic != self.topic
         ]
-        self._others = {n: self._others.get(n) or ProgressStore(self._cluster, self._topics, n, 0) for n in names}
-        for other in self._others.values():
-            other._uncommitted_reader = self._uncommitted_reader
-        return list(self._others.values())
+        # A store caches claims until its topic's end moves. A new topic of the same name can have the same end.
+        ids = self._topics.ids(topics)
+        others = [self._others.get(ids.get(topic, "")) or self._store_in(topic) for topic in topics]
+        self._others = {ids[other.topic]: other for other in others if other.topic in ids}
+        return others
+
+    def exists(self) -> bool:
+        return bool(self._topics.partitions(self.topic))
 
     def claims_on(self, topic: str) -> list[str]:
         self._read_claims()
@@ -151,7 +156,7 @@ class ProgressStore:
 
     def entries(self, exact: bool) -> dict[str, TableRecord]:
         """Reads each table's record. Unless `exact`, it waits only briefly for a dead writer's open transaction."""
-        if not self._topics.partitions(self.topic):
+        if not self.exists():
             return {}
         found = self._progress(exact)
         try:
@@ -167,7 +172,7 @@ class ProgressStore:
         return entries
 
     def drop(self) -> None:
-        if self._topics.partitions(self.topic):
+        if self.exists():
             end = self._cluster.offsets(self._uncommitted_reader, self.topic, CLAIMS)[1]
             self._claims, self._claims_end = self._read(self._uncommitted_reader, CLAIMS, end, exact=True), -1
             self._fence_writers()
@@ -178,8 +183,14 @@ class ProgressStore:
 
     def close(self) -> None:
         vars(self).pop("_producer", None)
+        self._others = {}  # they share the reader
         if "_uncommitted_reader" in vars(self):
             vars(self).pop("_uncommitted_reader").close()
+
+    def _store_in(self, topic: str) -> ProgressStore:
+        other = ProgressStore(self._cluster, self._topics, topic.removeprefix(PROGRESS_TOPIC_PREFIX), 0)
+        other._uncommitted_reader = self._uncommitted_reader
+        return other
 
     def _read_claims(self) -> None:
         end = self._cluster.offsets(self._uncommitted_reader, self.topic, CLAIMS)[1]
@@ -248,6 +259,8 @@ class ProgressStore:
                     if may_stop:
                         break
                     raise TransientError(f"Cannot read topic {self.topic} to its end", "Check that the brokers are up.")
+                if message.topic() not in (None, self.topic):
+                    continue  # a late error from a failed read of another pipeline's topic
                 if (error := message.error()) and error.code() != KafkaError._PARTITION_EOF:
                     raise self._cluster.explain(error, f"topic {self.topic}")
                 is_drained = bool(error)

@@ -122,15 +122,22 @@ class Topics:
         else:
             cause = f"Kafka will not create topic {topic}: {refusal}"
             raise TableError(cause, "Change partitions, replication_factor or max_message_bytes, or create it.")
-        deadline = time.monotonic() + self._cluster.timeout
-        while not self.partitions(topic):
-            if time.monotonic() > deadline:
-                raise TransientError(f"The new topic {topic} has not appeared", "Check that the brokers are up.")
-            time.sleep(0.02)
+        if not self._wait_for_broker(topic, exists=True):
+            raise TransientError(f"The new topic {topic} has not appeared", "Check that the brokers are up.")
 
     def delete(self, topic: str) -> None:
         with self._cluster.explained(f"topic {topic}"):
             self._admin.delete_topics([topic], **self._timeout())[topic].result()
+        self._wait_for_broker(topic, exists=False)  # a timeout is no failure: another client may have made it anew
+
+    def _wait_for_broker(self, topic: str, exists: bool) -> bool:
+        """Waits until a broker shows what the controller has confirmed. Returns False if the time runs out."""
+        deadline = time.monotonic() + self._cluster.timeout
+        while bool(self.partitions(topic)) != exists:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.02)
+        return True
 
     def _try_to_create(self, wanted: NewTopic) -> str | None:
         """Returns the cluster's reason, if it refuses."""
