@@ -9,9 +9,9 @@ from wakeline.testing import Driver, Target
 def start():
     with contextlib.ExitStack() as cleanup:
 
-        def begin(cluster, **options):
+        def begin(cluster, pipeline=None, **options):
             driver = cleanup.enter_context(contextlib.closing(Driver(Target(cluster.address(**options)))))
-            driver.start(pipeline=cluster.unique)
+            driver.start(pipeline=pipeline or cluster.unique)
             return driver
 
         yield begin

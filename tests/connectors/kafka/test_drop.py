@@ -1,6 +1,5 @@
 """What a pipeline and the others of its cluster see while it is dropped, and afterwards."""
 
-import contextlib
 from concurrent.futures import Future
 
 import pytest
@@ -9,7 +8,6 @@ from confluent_kafka import TopicPartition
 from wakeline.connectors.core.errors import TableError, TransientError
 from wakeline.connectors.kafka import client
 from wakeline.connectors.kafka.sink import progress_store
-from wakeline.testing import Driver, Target
 from wakeline.testing.samples import OTHER, T, integer, table_of
 
 THIRD = table_of(integer("id", nullable=False), name="third")
@@ -37,17 +35,9 @@ class LaggingAdmin:
 
 
 @pytest.fixture
-def start_as(kafka):
+def start_as(kafka, start):
     """Starts pipelines that have different names and the same topics."""
-    with contextlib.ExitStack() as cleanup:
-
-        def begin(name):
-            target = Target(kafka.address(topic_prefix=kafka.unique))
-            driver = cleanup.enter_context(contextlib.closing(Driver(target)))
-            driver.start(pipeline=f"{kafka.unique}-{name}")
-            return driver
-
-        yield begin
+    return lambda name: start(kafka, f"{kafka.unique}-{name}", topic_prefix=kafka.unique)
 
 
 def test_drop_returns_when_the_broker_no_longer_has_the_progress(kafka, start, monkeypatch):
