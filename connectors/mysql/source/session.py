@@ -21,6 +21,7 @@ YEAR = 31_536_000  # the longest time-out that a server takes
 
 _FACTS = ("version", "server_id", "server_uuid", "lower_case_table_names", "binlog_order_commits")
 _TRUSTED_IDLE_SECONDS = 5
+_CANNOT_LIST = 1220  # the file has been purged, or its last event is only half written
 
 
 class ListedEvent(NamedTuple):
@@ -116,9 +117,14 @@ class Session:
         return status[0][0], int(status[0][1])
 
     def log_events(self, after: Place, limit: int) -> list[ListedEvent]:
-        """Lists the first events after a place, as far as its file goes."""
-        with undecoded(self.connection):
-            rows = self.rows(f"SHOW BINLOG EVENTS IN %s FROM {after[1]:d} LIMIT {limit:d}", after[0])
+        """Lists the first events after a place, as far as its file goes, or none if the server cannot list them now."""
+        try:
+            with undecoded(self.connection):
+                rows = self.rows(f"SHOW BINLOG EVENTS IN %s FROM {after[1]:d} LIMIT {limit:d}", after[0])
+        except pymysql.Error as error:
+            if error_code(error) == _CANNOT_LIST:
+                return []
+            raise
         return [ListedEvent(kind.decode(), start, end, info or b"") for _, start, kind, _, end, info in rows]
 
     def log_filters(self) -> tuple[set[str], set[str]]:

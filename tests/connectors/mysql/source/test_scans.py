@@ -9,6 +9,8 @@ from tests.databases import eventually
 from wakeline.connectors.core.changes import make_rows
 from wakeline.connectors.core.errors import SchemaMovedError, TableError
 from wakeline.connectors.core.positions import KeyRange
+from wakeline.connectors.mysql.source import watermarks
+from wakeline.connectors.mysql.source.session import Session
 
 both = pytest.mark.parametrize("kind", ["mysql-stock", "mariadb"])
 
@@ -173,6 +175,30 @@ def test_watermarks_hold_while_some_commit_is_always_under_way(database, kind):
             writer.result()
         mirror.check()
     require_between_watermarks(mirror, scans)
+
+
+def test_a_binlog_that_cannot_be_listed_for_a_moment_does_not_fail_the_wait_for_commits(database, monkeypatch):
+    db = database("mysql-stock")
+    db.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    with contextlib.closing(make_source(db)) as source:
+        [table], counts, listings, rows = source.tables(), [1], [], Session.rows
+
+        def count_after_a_commit(_):
+            """As on a busy server, the log has moved on and some commit is under way."""
+            if counts:
+                db.sql("INSERT INTO t VALUES (1)")
+            return counts.pop() if counts else 0
+
+        def list_a_missing_file(session, sql, *parameters):
+            """The server refuses that with the same error as a file whose last event is half written."""
+            if sql.startswith("SHOW BINLOG EVENTS"):
+                listings.append(sql)
+                parameters = ("missing.000001",)
+            return rows(session, sql, *parameters)
+
+        monkeypatch.setattr(watermarks, "_count_anonymous", count_after_a_commit)
+        monkeypatch.setattr(Session, "rows", list_a_missing_file)
+        assert read_all(source, table)[1] == [{"id": "1"}] and listings
 
 
 def require_between_watermarks(mirror, scans):
