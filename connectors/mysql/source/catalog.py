@@ -86,15 +86,12 @@ def read_at_position(session: Session, names: Iterable[Name]) -> Iterator[tuple[
 
 
 def estimate(session: Session, table: Table) -> tuple[int, int]:
-    rows, size = statistics(session, table, "table_rows, data_length") or (0, 0)
-    return int(rows or 0), int(size or 0)
-
-
-def statistics(session: Session, table: Table, fields: str) -> tuple[Any, ...] | None:
-    """Returns fresh figures from information_schema.tables, or None if the table has gone."""
+    """Returns the server's figures for the table's rows and bytes, which are 0 if the table has gone."""
     if not session.mariadb and session.version >= (8, 0):
         session.rows("SET information_schema_stats_expiry = 0")  # or the figures may be a day old
-    return next(iter(_ask(session, table.schema, [table.name], "tables", fields)[table.name]), None)
+    found = _ask(session, table.schema, [table.name], "tables", "table_rows, data_length")[table.name]
+    rows, size = next(iter(found), (0, 0))
+    return int(rows or 0), int(size or 0)
 
 
 def share_lock(session: Session, schema: str, name: str) -> int:

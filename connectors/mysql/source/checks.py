@@ -10,7 +10,7 @@ from wakeline.connectors.core.errors import SetupError, TableError
 from wakeline.connectors.core.findings import Finding
 from wakeline.connectors.core.schema import Table
 from wakeline.connectors.mysql.connection import error_code, qualified, quote, transport_findings
-from wakeline.connectors.mysql.source import catalog, offset_lookup, services, watermarks
+from wakeline.connectors.mysql.source import catalog, offset_lookup, services, unversioned
 from wakeline.connectors.mysql.source.binlog_client import file_created
 from wakeline.connectors.mysql.source.session import Session
 from wakeline.connectors.mysql.source.watermarks import prepared_transactions
@@ -138,11 +138,11 @@ def _may_dump(session: Session, file: str) -> bool:
 
 def _check_table(session: Session, table: Table, row_image: str, account: str) -> Iterator[Finding]:
     name = qualified(table.schema, table.name)
-    if not watermarks.has_snapshots(table):
+    if not unversioned.has_snapshots(table):
         problem = f"{table.id} uses {table.private['storage']}, which has no snapshots, so a scan holds up its writers"
         remedy, sql = "Move it to InnoDB.", f"ALTER TABLE {name} ENGINE = InnoDB"
-        if session.settings.uses_log and not table.key and not watermarks.may_lock(session, table):
-            problem += ". It has no key and the user may not lock it, so its load needs a short pause between writes"
+        if session.settings.uses_log and not unversioned.may_lock(session, table):
+            problem += ". The user may not lock it, so its load may fail while the table is busy"
             remedy = "Move it to InnoDB, or grant the user that privilege."
             sql = f"GRANT LOCK TABLES ON {quote(table.schema)}.* TO {account}"
         yield Finding(problem, remedy, (sql,), fatal=False)

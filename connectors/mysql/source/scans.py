@@ -14,7 +14,7 @@ from wakeline.connectors.core.schema import Column, Kind, Table
 from wakeline.connectors.core.source import Hook, Scan
 from wakeline.connectors.mysql.connection import Connection, error_code, explain, qualified, quote
 from wakeline.connectors.mysql.pymysql_adapter import abandon_result
-from wakeline.connectors.mysql.source import catalog, watermarks
+from wakeline.connectors.mysql.source import catalog, unversioned
 from wakeline.connectors.mysql.source.digest import row_hash
 from wakeline.connectors.mysql.source.session import DENIED, Session
 from wakeline.connectors.mysql.source.watermarks import open_snapshot
@@ -101,7 +101,7 @@ def snapshot(
         low, high = open_snapshot(session, table, hook)
         current = _require_shape(session, table)  # whose storage engine may be another by now
     try:
-        if session.settings.uses_log and not watermarks.has_snapshots(current):
+        if session.settings.uses_log and not unversioned.has_snapshots(current):
             with _unversioned_scan(session, current, list(conditions) or ["FALSE"], where) as scan:
                 yield scan
         else:
@@ -144,11 +144,8 @@ def _unversioned_scan(session: Session, table: Table, conditions: list[str], whe
             yield from read_result(started[0], table.columns)
 
     try:
-        with session.working():
-            low, high = watermarks.without_snapshot(session, table, start, cancel)
-            marks = Watermark(session.position(low)), Watermark(session.position(high))
-        with contextlib.closing(read()) as rows:
-            yield Scan(*marks, rows)
+        with unversioned.watermarks(session, table, start, cancel) as (low, high), contextlib.closing(read()) as rows:
+            yield Scan(Watermark(session.position(low)), Watermark(session.position(high)), rows)
     finally:
         for connection in started:
             abandon_result(connection)

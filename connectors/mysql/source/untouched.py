@@ -19,10 +19,11 @@ from wakeline.connectors.mysql.source.session import DENIED, ListedEvent, Sessio
 
 _MOST_BYTES = 1 << 20
 _MOST_EVENTS = 2000
-_CANNOT_LIST = 1220  # such as when the file has been purged
 _PLAIN_EVENTS = {
     *("Gtid", "Anonymous_Gtid", "Xid", "Table_map", "Rows_query"),
     *("Write_rows", "Update_rows", "Update_rows_partial", "Delete_rows"),
+    *("Annotate_rows", "Write_rows_v1", "Update_rows_v1", "Delete_rows_v1"),  # MariaDB's
+    *("Write_rows_compressed_v1", "Update_rows_compressed_v1", "Delete_rows_compressed_v1"),
 }
 _PLAIN_QUERY = re.compile(rb"BEGIN|COMMIT|SAVEPOINT `\w+`")
 _TABLE_MAP = re.compile(rb"table_id: \d+ \((.*)\)", re.DOTALL)
@@ -40,7 +41,7 @@ def is_untouched(session: Session, table: Table, low: Place, high: Place) -> boo
     try:
         events = session.log_events(low, _MOST_EVENTS)
     except pymysql.Error as error:
-        if error_code(error) in {*DENIED, _CANNOT_LIST}:
+        if error_code(error) in DENIED:
             return False
         raise
     if not 0 < len(events) < _MOST_EVENTS or events[-1].end < high[1] or not all(map(_is_plain, events)):

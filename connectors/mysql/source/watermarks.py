@@ -1,28 +1,18 @@
-"""Takes the low and the high watermark of a scan.
+"""Takes the low and the high watermark of a consistent snapshot.
 
-With InnoDB a scan reads a consistent snapshot. The server logs a commit before it makes it visible. So the end of the
-log is a high watermark when it is read after the snapshot opens, but a low one only once there is proof that every
-commit before it has finished.
-
-MyISAM, Aria and MEMORY have no snapshots: a query sees the table as it was when the query got its table lock. A writer
-logs its statement and then unlocks, so nothing is visible before it is logged. But a concurrent insert blocks no query,
-so a logged one may not be visible yet.
+The server logs a commit before it makes it visible. So the end of the log is a high watermark when it is read after the
+snapshot opens, but a low one only once there is proof that every commit before it has finished.
 """
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-import pymysql
-
-from wakeline.connectors.core.errors import TableError, TransientError
+from wakeline.connectors.core.errors import TransientError
 from wakeline.connectors.core.positions import Watermark
 from wakeline.connectors.core.schema import Table
 from wakeline.connectors.core.source import Moment
-from wakeline.connectors.mysql.connection import error_code, qualified, quote
-from wakeline.connectors.mysql.source import catalog
 from wakeline.connectors.mysql.source.offset import Place, position_of
 from wakeline.connectors.mysql.source.session import DENIED, Session
 from wakeline.connectors.mysql.source.untouched import is_untouched
@@ -213,93 +203,4 @@ def _stuck() -> TransientError:
     return TransientError(
         f"A commit in the binlog has not become visible in {_TIMEOUT:.0f} s",
         "Check whether the server is waiting for a semi-synchronous replica.",
-    )
-
-
-_VERSIONED = ("innodb", "rocksdb", "tokudb")
-_ONE_WRITER = ("myisam", "aria", "memory", "csv", "blackhole")  # their writers take turns, or store nothing
-_LOCK_TIMEOUT = 1205
-_LOCK_SECONDS = 2
-_REST_SECONDS = 10  # a writer is taken to have unlocked this long after its last write to the data file
-_EVENTS_TO_READ = 1000
-
-
-def has_snapshots(table: Table) -> bool:
-    return str(table.private["storage"]).lower() in _VERSIONED
-
-
-def may_lock(session: Session, table: Table) -> bool:
-    """Whether the user may lock the table. It tries a missing one, as the server checks privileges first."""
-    try:
-        session.rows(f"LOCK TABLES {qualified(table.schema, '_wakeline_no_such_table')} READ")
-    except pymysql.Error as error:
-        return error_code(error) not in DENIED
-    session.rows("UNLOCK TABLES")
-    return True
-
-
-def without_snapshot(
-    session: Session, table: Table, start: Callable[[], None], cancel: Callable[[], None]
-) -> tuple[Place, Place]:
-    """Returns the low and high watermark of the query that `start` sends. `cancel` abandons it before a retry."""
-    with contextlib.closing(Session(session.settings, session.origin, 3 * _TIMEOUT)) as observer, observer.working():
-        observer.require_origin()
-        if _lock(observer, table):  # until the connection closes, by when the query has its own lock
-            end = observer.log_end()
-            start()
-            return end, end
-        if str(table.private["storage"]).lower() not in _ONE_WRITER:
-            raise _needs_lock(table)
-        # Changes between the watermarks can be replayed only over rows that have a key.
-        for _ in attempts(_TIMEOUT):
-            low = observer.log_end()
-            _await_writer(observer, table, low)
-            start()
-            high = observer.log_end()
-            if table.key or low == high or (low[0] == high[0] and not _is_written(observer, table, low, high[1])):
-                return low, high
-            cancel()
-        raise _needs_lock(table)
-
-
-def _lock(observer: Session, table: Table) -> bool:
-    observer.rows(f"SET lock_wait_timeout = {_LOCK_SECONDS}")
-    lock = f"LOCK TABLES {qualified(table.schema, table.name)} READ"
-    return observer.rows_if_allowed(lock, {*DENIED, _LOCK_TIMEOUT}) is not None
-
-
-def _await_writer(observer: Session, table: Table, end: Place) -> None:
-    """Waits until the last writer that was logged before `end` has unlocked the table."""
-    if str(table.private["storage"]).lower() == "memory":  # it has no concurrent inserts
-        return
-    for _ in attempts(_TIMEOUT):
-        # Writers take turns, so a later one proves it too. Readers alone can keep a table open for ever.
-        if not _is_open(observer, table) or _is_written(observer, table, end, None) or _is_at_rest(observer, table):
-            return
-    raise _needs_lock(table)
-
-
-def _is_open(observer: Session, table: Table) -> bool:
-    opened = observer.rows(f"SHOW OPEN TABLES FROM {quote(table.schema)}")
-    return any(name.lower() == table.name.lower() and users for _, name, users, _ in opened)
-
-
-def _is_at_rest(observer: Session, table: Table) -> bool:
-    [idle] = catalog.statistics(observer, table, "TIMESTAMPDIFF(SECOND, update_time, NOW())") or [None]
-    return (idle or 0) > _REST_SECONDS
-
-
-def _is_written(observer: Session, table: Table, after: Place, before: int | None) -> bool:
-    name = f" ({table.schema}.{table.name})".encode()
-    return any(
-        event.kind == "Table_map" and event.info.endswith(name) and (before is None or event.start < before)
-        for event in observer.log_events(after, _EVENTS_TO_READ)
-    )
-
-
-def _needs_lock(table: Table) -> TableError:
-    return TableError(
-        f"{table.id} uses {table.private['storage']}, which has no snapshots, and no moment was found at which it "
-        "could be read at a known place in the binlog",
-        f"Grant the user LOCK TABLES on {table.schema}, move the table to InnoDB, or pause its writers.",
     )

@@ -2,9 +2,11 @@
 
 import contextlib
 import itertools
+import os
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +15,9 @@ from tests.databases import eventually
 from wakeline.connectors.core.changes import Op, make_rows
 from wakeline.connectors.core.errors import TableError
 from wakeline.connectors.core.positions import KeyRange
-from wakeline.connectors.mysql.source import watermarks
+from wakeline.connectors.mysql.connection import Connection
+from wakeline.connectors.mysql.source import unversioned
+from wakeline.connectors.mysql.source.session import Session
 
 ENGINES = [("mysql-stock", "MyISAM"), ("mysql-stock", "MEMORY"), ("mariadb", "MyISAM"), ("mariadb", "Aria")]
 
@@ -64,7 +68,7 @@ def test_a_scan_under_writes_sees_what_its_watermarks_say(database, monkeypatch,
             scans += [(keyed, *read_all(mirror.source, keyed)) for _ in range(10)]
             with monkeypatch.context() as patch, contextlib.suppress(*[TableError] * (not may_lock)):
                 if not may_lock:  # then a table without a key needs a gap between two writes, and may find none
-                    patch.setattr(watermarks, "_TIMEOUT", 2)
+                    patch.setattr(unversioned, "_TIMEOUT", 2)
                 for _ in range(10):
                     scans.append((keyless, *read_all(mirror.source, keyless)))
         scans.append((keyless, *read_all(mirror.source, keyless)))
@@ -72,7 +76,7 @@ def test_a_scan_under_writes_sees_what_its_watermarks_say(database, monkeypatch,
     for table, scan, rows in scans:
         low, high = (inserted_within(mirror, table.name, mark) for mark in (scan.low, scan.high))
         assert low <= Counter(row["n"] for row in rows) <= high
-        assert low == high or (table.key and not may_lock)
+        assert low == high or table.key
 
 
 @pytest.mark.parametrize("may_lock", [True, False])
@@ -90,14 +94,125 @@ def test_a_write_after_the_watermarks_is_not_seen(database, kind, engine, may_lo
             assert [row["n"] for rows in scan.rows for row in rows.to_pylist()] == ["0", "1"]
 
 
-@pytest.mark.parametrize("kind", ["mysql-stock", "mariadb"])
-def test_a_reader_that_keeps_the_table_open_does_not_stop_the_scan(database, kind, monkeypatch):
-    db = database(kind)
-    db.sql("CREATE TABLE t (n int) ENGINE = MyISAM; INSERT INTO t VALUES (1)")
-    monkeypatch.setattr(watermarks, "_REST_SECONDS", 0)
+@pytest.mark.parametrize("may_lock", [True, False])
+@pytest.mark.parametrize("engine", ["Aria", "MyISAM"])
+def test_a_later_write_does_not_prove_an_insert_visible_on_mariadb(database, monkeypatch, engine, may_lock):
+    db = database("mariadb")
+    db.sql(f"CREATE TABLE t (n int PRIMARY KEY) ENGINE = {engine}; INSERT INTO t VALUES (0)")
+    monkeypatch.setattr(unversioned, "_TIMEOUT", 0.2)
+    monkeypatch.setattr(unversioned, "_LOCK_SECONDS", 0)
+    address = db.address if may_lock else reader_address(db)
+    with contextlib.closing(make_source(db, address=address)) as source, db.connect() as writer:
+        [table], numbers, log_end = source.tables(), itertools.count(2), Session.log_end
+        run(writer, "LOCK TABLES t WRITE CONCURRENT", "INSERT INTO t VALUES (1)")
+
+        def log_end_and_then_a_write(session):
+            end, insert = log_end(session), f"INSERT INTO t VALUES ({next(numbers)})"
+            db.sql(insert) if engine == "Aria" else run(writer, insert)  # only Aria admits a second writer
+            return end
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Session, "log_end", log_end_and_then_a_write)
+            with pytest.raises(TableError, match="Pause its writers" if may_lock else "Grant the user LOCK TABLES"):
+                read_all(source, table)
+        run(writer, "UNLOCK TABLES")
+        assert [row["n"] for row in read_all(source, table)[1]] == [str(n) for n in range(next(numbers))]
+
+
+@pytest.mark.parametrize("engine", ["Aria", "MyISAM"])
+def test_an_old_data_file_does_not_prove_an_insert_visible(database, monkeypatch, engine):
+    db = database("mariadb")
+    db.sql(f"CREATE TABLE t (n int) ENGINE = {engine}; INSERT INTO t VALUES (0)")
+    monkeypatch.setattr(unversioned, "_TIMEOUT", 0.2)
+    with contextlib.closing(make_source(db, address=reader_address(db))) as source, db.connect() as writer:
+        run(writer, "LOCK TABLES t WRITE CONCURRENT", "INSERT INTO t VALUES (1)")
+        [data_file] = Path(db.sql("SELECT @@datadir")[0][0], db.name).glob("t.M?D")
+        os.utime(data_file, (1e9, 1e9))  # Aria's may be old in any case, since its writes wait in the page cache
+        with pytest.raises(TableError, match="Grant the user LOCK TABLES"):
+            read_all(source, *source.tables())
+
+
+def test_a_later_write_proves_an_insert_visible_on_mysql(database):
+    db = database("mysql-stock")
+    db.sql("CREATE TABLE t (n int PRIMARY KEY) ENGINE = MyISAM; INSERT INTO t VALUES (0)")
     with contextlib.closing(make_source(db, address=reader_address(db))) as source, db.connect() as reader:
+        run(reader, "LOCK TABLES t READ LOCAL")  # which keeps the table in use, and lets inserts pass
+        with writing(db, ["INSERT INTO t VALUES ({})"]):
+            assert {"n": "0"} in read_all(source, *source.tables())[1]
+
+
+@pytest.mark.parametrize("kind", ["mysql-stock", "mariadb"])
+def test_a_write_far_into_the_watermarks_repeats_a_scan_without_a_key(database, monkeypatch, kind):
+    db = database(kind)
+    db.sql("CREATE TABLE t (n int) ENGINE = MyISAM; CREATE TABLE u (n int)")
+    writes, query = ["INSERT INTO u VALUES (0);" * 300 + "INSERT INTO t VALUES (1)"], Connection.query
+
+    def query_after_the_writes(connection, sql, **options):
+        if "HIGH_PRIORITY" in str(sql) and writes:
+            db.sql(writes.pop())
+        return query(connection, sql, **options)
+
+    with contextlib.closing(make_source(db, address=reader_address(db))) as source:
+        monkeypatch.setattr(Connection, "query", query_after_the_writes)
+        scan, rows = read_all(source, source.tables()[0])
+    assert rows == [{"n": "1"}] and scan.low == scan.high
+
+
+@pytest.mark.parametrize("kind", ["mysql-stock", "mariadb"])
+def test_a_write_to_another_table_does_not_repeat_a_scan_without_a_key(database, monkeypatch, kind):
+    db = database(kind)
+    db.sql("CREATE TABLE t (n int) ENGINE = MyISAM; INSERT INTO t VALUES (1); CREATE TABLE u (n int) ENGINE = MyISAM")
+    db.sql("CREATE TABLE v (n int)")
+    scans, query = [], Connection.query
+
+    def query_after_writes(connection, sql, **options):
+        if "HIGH_PRIORITY" in str(sql):
+            scans.append(sql)
+            db.sql("INSERT INTO u VALUES (0); INSERT INTO v VALUES (0); UPDATE v SET n = 1; DELETE FROM v")
+        return query(connection, sql, **options)
+
+    with contextlib.closing(make_source(db, address=reader_address(db))) as source:
+        monkeypatch.setattr(Connection, "query", query_after_writes)
+        scan, rows = read_all(source, source.tables()[0])
+    assert rows == [{"n": "1"}] and scan.low == scan.high and len(scans) == 1
+
+
+@pytest.mark.parametrize("kind", ["mysql-stock", "mariadb"])
+def test_scans_that_may_not_lock_a_table_take_turns(database, monkeypatch, kind):
+    db = database(kind)
+    db.sql("CREATE TABLE t (n int PRIMARY KEY, s longtext) ENGINE = MyISAM")
+    db.sql(";".join(f"INSERT INTO t VALUES ({n}, REPEAT('x', 1000000))" for n in range(40)))  # more than sockets hold
+    monkeypatch.setattr(unversioned, "_TIMEOUT", 0)
+    address = reader_address(db)
+    with (
+        contextlib.closing(make_source(db, address=address)) as first,
+        contextlib.closing(make_source(db, address=address)) as second,
+        ThreadPoolExecutor() as threads,
+    ):
+        [table] = first.tables()
+        with first.scan(table, KeyRange(upper=("38",))):
+            waiting = threads.submit(read_all, second, table, KeyRange(("38",)))
+            states = f"SELECT state FROM information_schema.processlist WHERE user = '{address.user}'"
+            eventually(lambda: waiting.done() or ("User lock",) in db.sql(states))
+            monkeypatch.undo()  # the server needs a moment to notice that the first scan has been given up
+        assert [row["n"] for row in waiting.result()[1]] == ["39"]
+
+
+@pytest.mark.parametrize("kind", ["mysql-stock", "mariadb"])
+def test_a_table_that_is_always_in_use_needs_the_privilege_that_check_prints(database, kind, monkeypatch):
+    db = database(kind)
+    db.sql("CREATE TABLE t (n int PRIMARY KEY) ENGINE = MyISAM; INSERT INTO t VALUES (1)")
+    monkeypatch.setattr(unversioned, "_TIMEOUT", 0.2)
+    address = reader_address(db)
+    with db.connect() as reader:
         run(reader, "LOCK TABLES t READ")
-        assert read_all(source, *source.tables())[1] == [{"n": "1"}]
+        with contextlib.closing(make_source(db, address=address)) as source:
+            with pytest.raises(TableError, match="Grant the user LOCK TABLES"):
+                read_all(source, *source.tables())
+            [finding] = [finding for finding in source.check() if "MyISAM" in finding.problem]
+        db.sql(finding.sql[0])
+        with contextlib.closing(make_source(db, address=address)) as source:
+            assert read_all(source, *source.tables())[1] == [{"n": "1"}]
 
 
 def test_a_table_whose_writers_cannot_be_seen_needs_the_privilege_that_check_prints(database):
