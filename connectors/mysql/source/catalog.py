@@ -94,6 +94,11 @@ def estimate(session: Session, table: Table) -> tuple[int, int]:
     return int(rows or 0), int(size or 0)
 
 
+def is_partitioned(session: Session, table: Table) -> bool:
+    found = _ask(session, table.schema, [table.name], "tables", "create_options")[table.name]
+    return any("partitioned" in (options or "") for (options,) in found)
+
+
 def share_lock(session: Session, schema: str, name: str) -> int:
     """Takes the table's shared metadata lock, which blocks DDL but no write until the transaction ends.
 

@@ -10,7 +10,7 @@ from wakeline.connectors.core.errors import SetupError, TableError
 from wakeline.connectors.core.findings import Finding
 from wakeline.connectors.core.schema import Table
 from wakeline.connectors.mysql.connection import error_code, qualified, quote, transport_findings
-from wakeline.connectors.mysql.source import catalog, offset_lookup, services, unversioned
+from wakeline.connectors.mysql.source import catalog, late_logging, offset_lookup, services, unversioned
 from wakeline.connectors.mysql.source.binlog_client import file_created
 from wakeline.connectors.mysql.source.session import Session
 from wakeline.connectors.mysql.source.watermarks import prepared_transactions
@@ -146,6 +146,9 @@ def _check_table(session: Session, table: Table, row_image: str, account: str) -
             remedy = "Move it to InnoDB, or grant the user that privilege."
             sql = f"GRANT LOCK TABLES ON {quote(table.schema)}.* TO {account}"
         yield Finding(problem, remedy, (sql,), fatal=False)
+        if session.settings.uses_log and late_logging.lacks_privilege(session):
+            refusal = late_logging.missing_privilege(table)
+            yield Finding(refusal.cause, refusal.remedy, (f"GRANT SLAVE MONITOR ON *.* TO {account}",), fatal=False)
     if not session.settings.uses_log:
         return
     if not table.key and row_image != "FULL":

@@ -22,8 +22,6 @@ _MOST_EVENTS = 2000
 _PLAIN_EVENTS = {
     *("Gtid", "Anonymous_Gtid", "Xid", "Table_map", "Rows_query"),
     *("Write_rows", "Update_rows", "Update_rows_partial", "Delete_rows"),
-    *("Annotate_rows", "Write_rows_v1", "Update_rows_v1", "Delete_rows_v1"),  # MariaDB's
-    *("Write_rows_compressed_v1", "Update_rows_compressed_v1", "Delete_rows_compressed_v1"),
 }
 _PLAIN_QUERY = re.compile(rb"BEGIN|COMMIT|SAVEPOINT `\w+`")
 _TABLE_MAP = re.compile(rb"table_id: \d+ \((.*)\)", re.DOTALL)
@@ -50,6 +48,22 @@ def is_untouched(session: Session, table: Table, low: Place, high: Place) -> boo
     names = {f"{schema}.{name}".lower() for schema, name in ((table.schema, table.name), *parents)}
     written = {_mapped_name(event.info) for event in events if event.kind == "Table_map" and event.start < high[1]}
     return None not in written and written.isdisjoint(names)
+
+
+def has_no_row_events(session: Session, table: Table, low: Place, high: Place) -> bool:
+    """Whether it is certain that no table map between the watermarks names the table.
+
+    That is proof enough for a table without transactions, whose rows no cascade, XA commit or compression hides.
+    """
+    names, place = {None, f"{table.schema}.{table.name}".lower()}, low
+    while place[0] == high[0] and place[1] < high[1]:
+        events = [event for event in session.log_events(place, _MOST_EVENTS) if event.start < high[1]]
+        if not events or events[-1].end <= place[1]:  # an event's end wraps around at 4 GiB
+            return False
+        if any(event.kind == "Table_map" and _mapped_name(event.info) in names for event in events):
+            return False
+        place = place[0], events[-1].end
+    return place == high
 
 
 def _is_plain(event: ListedEvent) -> bool:

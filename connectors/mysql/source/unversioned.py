@@ -1,13 +1,14 @@
 """Takes the watermarks of a scan of a table without snapshots, such as MyISAM, Aria and MEMORY.
 
-A query sees such a table as it was when the query got its table lock. A writer logs its statement and then unlocks, so
-nothing is visible before it is logged. But a concurrent insert blocks no query, so a logged one may not be visible yet.
-The end of the log is a low watermark only with one of these proofs that its writers have unlocked:
+A query sees such a table as it was when the query got its table lock. Nothing is visible before it is logged, except as
+`late_logging` says. But a concurrent insert blocks no query, so a logged one may not be visible yet. The end of the log
+is a low watermark only with one of these proofs that its writers have unlocked:
 
 - LOCK TABLES has been granted a read lock, which waits for concurrent inserts too.
 - No session has the table in use.
-- On MySQL, a later write has been logged, since writers take turns and unlock after each concurrent insert. On MariaDB
-  that proves nothing: Aria admits several inserts at once, and LOCK TABLES ... WRITE CONCURRENT spans statements.
+- On MySQL, a later write has been logged, since writers take turns and unlock after each concurrent insert. Each
+  partition has its own lock, though. On MariaDB it proves nothing: Aria admits several inserts at once, and
+  LOCK TABLES ... WRITE CONCURRENT spans statements.
 """
 
 from __future__ import annotations
@@ -21,14 +22,16 @@ import pymysql
 from wakeline.connectors.core.errors import TableError
 from wakeline.connectors.core.schema import Table
 from wakeline.connectors.mysql.connection import error_code, qualified, quote
+from wakeline.connectors.mysql.source import catalog, late_logging
 from wakeline.connectors.mysql.source.offset import Place
 from wakeline.connectors.mysql.source.session import DENIED, Session
-from wakeline.connectors.mysql.source.untouched import is_untouched
+from wakeline.connectors.mysql.source.untouched import has_no_row_events
 from wakeline.connectors.mysql.source.watermarks import attempts
 
 _VERSIONED = ("innodb", "rocksdb", "tokudb")
 _WITH_CONCURRENT_INSERTS = ("myisam", "aria", "csv")
 _WITHOUT_CONCURRENT_INSERTS = ("memory", "blackhole")  # of any engine in neither list, only LOCK TABLES is trusted
+_DATABASE_DENIED = 1044
 _LOCK_TIMEOUT = 1205
 _LOCK_SECONDS = 2
 _TIMEOUT = 20
@@ -45,7 +48,7 @@ def may_lock(session: Session, table: Table) -> bool:
     try:
         session.rows(f"LOCK TABLES {qualified(table.schema, '_wakeline_no_such_table')} READ")
     except pymysql.Error as error:
-        return error_code(error) not in DENIED
+        return error_code(error) != _DATABASE_DENIED  # a user may lack SELECT on the missing table alone
     session.rows("UNLOCK TABLES")
     return True
 
@@ -72,26 +75,42 @@ def _start_query(
     may_succeed = is_allowed or _storage(table) in _WITH_CONCURRENT_INSERTS + _WITHOUT_CONCURRENT_INSERTS
     for _ in attempts(_TIMEOUT if may_succeed else 0):
         if is_allowed and _lock(observer, table):
-            end = observer.log_end()
-            start()
+            if end := _logged_end(observer, table):
+                start()
             observer.rows("UNLOCK TABLES")  # which fails if the connection, and so the lock, has been lost
-            return end, end
-        if not _writers_have_unlocked(observer, table, low):
-            continue
-        start()
-        high = observer.log_end()
-        if low == high or is_untouched(observer, table, low, high):
-            return high, high
-        if table.key:  # changes between the watermarks can be replayed only over rows that have a key
-            return low, high
-        cancel()
-        low = observer.log_end()
-    raise TableError(
+            if end:
+                return end, end
+        elif _writers_have_unlocked(observer, table, low):
+            start()
+            if not late_logging.has_delayed_inserts(observer) and late_logging.replica_has_logged(observer, table):
+                high = observer.log_end()
+                if table.key:  # changes between the watermarks can be replayed only over rows that have a key
+                    return low, high
+                if has_no_row_events(observer, table, low, high):
+                    return high, high
+            cancel()
+            low = observer.log_end()
+    raise _no_moment(observer, table, is_allowed)
+
+
+def _logged_end(observer: Session, table: Table) -> Place | None:
+    """Returns the end of the log, or None if the locked table may hold a write that is not in it."""
+    if late_logging.has_delayed_inserts(observer) and _count_users(observer, table) > 1:
+        return None
+    return observer.log_end() if late_logging.replica_has_logged(observer, table) else None
+
+
+def _no_moment(observer: Session, table: Table, is_allowed: bool) -> TableError:
+    if not is_allowed:
+        remedy = f"Grant the user LOCK TABLES on {table.schema}"
+    elif late_logging.has_delayed_inserts(observer):
+        remedy = "Turn INSERT DELAYED off with max_delayed_threads = 0, and run FLUSH TABLES"
+    else:
+        remedy = "Pause its writers, and let a replica catch up"
+    return TableError(
         f"{table.id} uses {table.private['storage']}, which has no snapshots, and no moment was found at which it "
         "could be read at a known place in the binlog",
-        "Pause its writers, or move the table to InnoDB."
-        if is_allowed
-        else f"Grant the user LOCK TABLES on {table.schema}, or move the table to InnoDB.",
+        f"{remedy}. Or move the table to InnoDB.",
     )
 
 
@@ -111,12 +130,14 @@ def _writers_have_unlocked(observer: Session, table: Table, end: Place) -> bool:
     """Whether it is certain that a query which begins now sees every write that was logged before `end`."""
     if _storage(table) not in _WITH_CONCURRENT_INSERTS:
         return _storage(table) in _WITHOUT_CONCURRENT_INSERTS
-    return not _is_in_use(observer, table) or (not observer.mariadb and _is_written(observer, table, end))
+    if not _count_users(observer, table):
+        return True
+    return not observer.mariadb and _is_written(observer, table, end) and not catalog.is_partitioned(observer, table)
 
 
-def _is_in_use(observer: Session, table: Table) -> bool:
+def _count_users(observer: Session, table: Table) -> int:
     opened = observer.rows(f"SHOW OPEN TABLES FROM {quote(table.schema)}")
-    return any(name.lower() == table.name.lower() and users for _, name, users, _ in opened)
+    return sum(users for _, name, users, _ in opened if name.lower() == table.name.lower())
 
 
 def _is_written(observer: Session, table: Table, after: Place) -> bool:

@@ -145,7 +145,7 @@ def test_a_later_write_proves_an_insert_visible_on_mysql(database):
 def test_a_write_far_into_the_watermarks_repeats_a_scan_without_a_key(database, monkeypatch, kind):
     db = database(kind)
     db.sql("CREATE TABLE t (n int) ENGINE = MyISAM; CREATE TABLE u (n int)")
-    writes, query = ["INSERT INTO u VALUES (0);" * 300 + "INSERT INTO t VALUES (1)"], Connection.query
+    writes, query = ["INSERT INTO u VALUES (0);" * 600 + "INSERT INTO t VALUES (1)"], Connection.query
 
     def query_after_the_writes(connection, sql, **options):
         if "HIGH_PRIORITY" in str(sql) and writes:
@@ -164,11 +164,14 @@ def test_a_write_to_another_table_does_not_repeat_a_scan_without_a_key(database,
     db.sql("CREATE TABLE t (n int) ENGINE = MyISAM; INSERT INTO t VALUES (1); CREATE TABLE u (n int) ENGINE = MyISAM")
     db.sql("CREATE TABLE v (n int)")
     scans, query = [], Connection.query
+    writes = "DO 0" if kind == "mariadb" else "SET binlog_transaction_compression = ON"
+    writes += "; XA START 'a'; INSERT INTO v VALUES (0); XA END 'a'; XA PREPARE 'a'; XA COMMIT 'a'"
+    writes += "; INSERT INTO u VALUES (0); UPDATE v SET n = n + 1" * 300
 
     def query_after_writes(connection, sql, **options):
         if "HIGH_PRIORITY" in str(sql):
             scans.append(sql)
-            db.sql("INSERT INTO u VALUES (0); INSERT INTO v VALUES (0); UPDATE v SET n = 1; DELETE FROM v")
+            db.sql(writes)
         return query(connection, sql, **options)
 
     with contextlib.closing(make_source(db, address=reader_address(db))) as source:
@@ -213,6 +216,33 @@ def test_a_table_that_is_always_in_use_needs_the_privilege_that_check_prints(dat
         db.sql(finding.sql[0])
         with contextlib.closing(make_source(db, address=address)) as source:
             assert read_all(source, *source.tables())[1] == [{"n": "1"}]
+
+
+@pytest.mark.parametrize("kind", ["mysql-stock", "mariadb"])
+def test_a_user_who_may_select_from_one_table_alone_may_lock_it(database, kind):
+    db = database(kind)
+    db.sql("CREATE TABLE t (n int) ENGINE = MyISAM; INSERT INTO t VALUES (1)")
+    address = reader_address(db)
+    db.sql(f"REVOKE SELECT ON {db.name}.* FROM {address.user}; GRANT SELECT ON t TO {address.user}")
+    with contextlib.closing(make_source(db, address=address)) as source:
+        [finding] = [finding for finding in source.check() if "MyISAM" in finding.problem]
+    assert finding.sql[0].startswith("GRANT LOCK TABLES")
+    db.sql(finding.sql[0])
+    with contextlib.closing(make_source(db, address=address)) as source, db.connect() as reader:
+        run(reader, "LOCK TABLES t READ")
+        assert read_all(source, *source.tables())[1] == [{"n": "1"}]
+
+
+@pytest.mark.soak
+def test_a_later_write_proves_nothing_about_another_partition(database, monkeypatch):
+    db = database("mysql-stock@5.7")
+    db.sql("CREATE TABLE t (n int PRIMARY KEY) ENGINE = MyISAM PARTITION BY HASH (n) PARTITIONS 2")
+    monkeypatch.setattr(unversioned, "_TIMEOUT", 0.5)
+    with contextlib.closing(make_source(db, address=reader_address(db))) as source, db.connect() as reader:
+        db.sql("INSERT INTO t VALUES (-1), (0)")
+        run(reader, "LOCK TABLES t READ LOCAL")  # the scan cannot tell this from an insert that has not unlocked
+        with writing(db, ["INSERT INTO t VALUES ({})"]), pytest.raises(TableError, match="Grant the user LOCK TABLES"):
+            read_all(source, *source.tables())
 
 
 def test_a_table_whose_writers_cannot_be_seen_needs_the_privilege_that_check_prints(database):

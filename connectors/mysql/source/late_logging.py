@@ -1,0 +1,83 @@
+"""Rules out that a table without snapshots holds a write which is not in the binlog yet.
+
+As a rule a writer logs its statement before it unlocks the table. Two writers of MariaDB unlock first: a replica's SQL
+thread, and the handler of INSERT DELAYED. A scan that began in between would hold a row beyond its high watermark.
+"""
+
+from __future__ import annotations
+
+import pymysql
+
+from wakeline.connectors.core.errors import TableError
+from wakeline.connectors.core.schema import Table
+from wakeline.connectors.mysql.connection import error_code
+from wakeline.connectors.mysql.source.offset import Place
+from wakeline.connectors.mysql.source.session import DENIED, Session
+from wakeline.connectors.mysql.source.watermarks import attempts
+
+_CATCH_UP_SECONDS = 0.05  # short, since the SQL thread may be waiting for the scan's own lock
+
+
+def has_delayed_inserts(session: Session) -> bool:
+    """Whether a handler of INSERT DELAYED is running. Each keeps its table in use for as long as it lives."""
+    return session.mariadb and _status(session, "Delayed_insert_threads") > 0
+
+
+def lacks_privilege(session: Session) -> bool:
+    """Whether the server is a running MariaDB replica whose progress the user may not see."""
+    return _is_replicating(session) and _replica_status(session) is None
+
+
+def missing_privilege(table: Table) -> TableError:
+    return TableError(
+        f"{table.id} uses {table.private['storage']}, in which a MariaDB replica shows a write before it logs it, and "
+        "the user may not see how far the replica has got",
+        "Grant the user SLAVE MONITOR, or move the table to InnoDB.",
+    )
+
+
+def replica_has_logged(session: Session, table: Table) -> bool:
+    """Waits briefly until a replica has applied and logged all that it has received by now."""
+    if not _is_replicating(session):
+        return True
+    received: dict[str, Place] = {}
+    for _ in attempts(_CATCH_UP_SECONDS):
+        if (status := _replica_status(session)) is None:
+            raise missing_privilege(table)
+        received = received or {name: read for name, (read, _) in status.items()}
+        if all(_order(applied) >= _order(received.get(name, read)) for name, (read, applied) in status.items()):
+            return True
+    return False
+
+
+def _is_replicating(session: Session) -> bool:
+    return session.mariadb and _status(session, "Slaves_running") > 0
+
+
+def _replica_status(session: Session) -> dict[str, tuple[Place, Place]] | None:
+    """Returns how far each running replication has received and applied its primary's log, or None if denied."""
+    try:
+        with session.connection.cursor(pymysql.cursors.DictCursor) as cursor:
+            cursor.execute("SHOW ALL SLAVES STATUS")
+            rows = cursor.fetchall()
+    except pymysql.Error as error:
+        if error_code(error) in DENIED:
+            return None
+        raise
+    return {
+        row["Connection_name"]: (
+            (row["Master_Log_File"], int(row["Read_Master_Log_Pos"])),
+            (row["Relay_Master_Log_File"], int(row["Exec_Master_Log_Pos"])),
+        )
+        for row in rows
+        if row["Slave_SQL_Running"] == "Yes"
+    }
+
+
+def _order(place: Place) -> tuple[int, str, int]:
+    """Sorts places in a primary's log. The file's name is empty until the replica has first connected."""
+    return len(place[0]), *place
+
+
+def _status(session: Session, name: str) -> int:
+    return int(session.rows("SHOW GLOBAL STATUS LIKE %s", name)[0][1])
