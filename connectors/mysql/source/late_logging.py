@@ -6,6 +6,8 @@ thread, and the handler of INSERT DELAYED. A scan that began in between would ho
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import pymysql
 
 from wakeline.connectors.core.errors import TableError
@@ -16,6 +18,14 @@ from wakeline.connectors.mysql.source.session import DENIED, Session
 from wakeline.connectors.mysql.source.watermarks import attempts
 
 _CATCH_UP_SECONDS = 0.05  # short, since the SQL thread may be waiting for the scan's own lock
+
+
+class _Replication(NamedTuple):
+    """How far a replica has got in the log of one primary."""
+
+    received: Place
+    applied: Place
+    received_gtids: str  # empty unless it replicates by GTID
 
 
 def has_delayed_inserts(session: Session) -> bool:
@@ -40,22 +50,30 @@ def replica_has_logged(session: Session, table: Table) -> bool:
     """Waits briefly until a replica has applied and logged all that it has received by now."""
     if not _is_replicating(session):
         return True
-    received: dict[str, Place] = {}
+    first: dict[str, _Replication] = {}
     for _ in attempts(_CATCH_UP_SECONDS):
         if (status := _replica_status(session)) is None:
             raise missing_privilege(table)
-        received = received or {name: read for name, (read, _) in status.items()}
-        if all(_order(applied) >= _order(received.get(name, read)) for name, (read, applied) in status.items()):
+        first = first or status
+        if all(_has_applied(session, first.get(name, now), now) for name, now in status.items()):
             return True
     return False
+
+
+def _has_applied(session: Session, earlier: _Replication, now: _Replication) -> bool:
+    if _order(now.applied) < _order(earlier.received):
+        return False
+    # Parallel threads apply GTID domains out of order, and the applied place is then that of the foremost.
+    sql = "SELECT @@slave_parallel_threads = 0 OR MASTER_GTID_WAIT(%s, 0) = 0"
+    return bool(session.rows(sql, earlier.received_gtids)[0][0])
 
 
 def _is_replicating(session: Session) -> bool:
     return session.mariadb and _status(session, "Slaves_running") > 0
 
 
-def _replica_status(session: Session) -> dict[str, tuple[Place, Place]] | None:
-    """Returns how far each running replication has received and applied its primary's log, or None if denied."""
+def _replica_status(session: Session) -> dict[str, _Replication] | None:
+    """Returns each running replication by its name, or None without the privilege to see them."""
     try:
         with session.connection.cursor(pymysql.cursors.DictCursor) as cursor:
             cursor.execute("SHOW ALL SLAVES STATUS")
@@ -65,9 +83,10 @@ def _replica_status(session: Session) -> dict[str, tuple[Place, Place]] | None:
             return None
         raise
     return {
-        row["Connection_name"]: (
+        row["Connection_name"]: _Replication(
             (row["Master_Log_File"], int(row["Read_Master_Log_Pos"])),
             (row["Relay_Master_Log_File"], int(row["Exec_Master_Log_Pos"])),
+            "" if row["Using_Gtid"] == "No" else row["Gtid_IO_Pos"],
         )
         for row in rows
         if row["Slave_SQL_Running"] == "Yes"

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from tests.connectors.mysql.source.mirror import make_source, read_all, reader_address
+from tests.connectors.mysql.source.mirror import make_source, read_all, reader_address, run
 from tests.databases import Database, eventually
 from wakeline.connectors.core.errors import TableError
 from wakeline.connectors.mysql.source import unversioned
@@ -13,7 +13,8 @@ from wakeline.connectors.mysql.source import unversioned
 @pytest.fixture
 def replicated(database):
     """A database, and its copy on a replica that logs what it applies."""
-    primary, server = database("mariadb"), database("mariadb", private=True, options=["--log-slave-updates"]).server
+    primary = database("mariadb", private=True)
+    server = database("mariadb", private=True, options=["--log-slave-updates"]).server
     [(file, offset, *_)] = primary.sql("SHOW MASTER STATUS")
     server.sql(
         f"CREATE DATABASE {primary.name}; CHANGE MASTER TO MASTER_HOST = '{primary.address.host}',"
@@ -55,6 +56,23 @@ def test_a_scan_of_a_replica_holds_no_row_that_is_not_logged(replicated, monkeyp
             with pytest.raises(TableError, match="no moment was found"):
                 read_all(source, table)
         assert read_all(source, table)[1] == [{"n": "1"}]
+
+
+def test_a_replica_has_not_caught_up_while_one_gtid_domain_is_behind(replicated, monkeypatch):
+    primary, replica = replicated
+    primary.sql("CREATE TABLE t (n int) ENGINE = MyISAM; CREATE TABLE u (n int PRIMARY KEY); INSERT INTO u VALUES (0)")
+    eventually(lambda: len(replica.sql("SHOW TABLES")) == 2 and replica.sql("SELECT * FROM u"))
+    replica.sql("STOP SLAVE; SET GLOBAL slave_parallel_threads = 4; CHANGE MASTER TO MASTER_USE_GTID = slave_pos")
+    replica.sql("START SLAVE")
+    with contextlib.closing(make_source(replica)) as source:
+        with replica.connect() as blocker, monkeypatch.context() as patch:
+            run(blocker, "BEGIN", "SELECT * FROM u WHERE n = 0 FOR UPDATE")
+            primary.sql("DELETE FROM u WHERE n = 0; SET gtid_domain_id = 1; INSERT INTO t VALUES (1)")
+            eventually(lambda: replica.sql("SELECT 1 FROM mysql.gtid_slave_pos WHERE domain_id = 1"))
+            patch.setattr(unversioned, "_TIMEOUT", 0.5)
+            with pytest.raises(TableError, match="let a replica catch up"):
+                read_all(source, source.tables()[0])
+        assert read_all(source, source.tables()[0])[1] == [{"n": "1"}]
 
 
 @pytest.mark.parametrize("may_lock", [True, False])
