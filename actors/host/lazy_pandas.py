@@ -14,10 +14,18 @@ from typing import Any
 
 import pyarrow as pa
 
+_LOCK = threading.Lock()
 
-@functools.cache
+
 def defer_pandas() -> None:
     """Makes PyArrow's search for pandas fail once. A later `import pandas` works, and PyArrow is then told of it."""
+    # A second thread's finder would let the search succeed, and then call PyArrow while that holds its own lock.
+    with _LOCK:
+        _hide_pandas_once()
+
+
+@functools.cache
+def _hide_pandas_once() -> None:
     if "pandas" not in sys.modules:
         sys.meta_path.insert(0, finder := _PandasFinder())
         pa.array([0])  # PyArrow remembers that it found no pandas
