@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 from msgspec.structs import replace
 
-from wakeline.connectors.core.errors import TableError
+from wakeline.connectors.core.errors import TableError, TransientError
 from wakeline.connectors.core.schema import Column, Kind, Route, Shard, Table
 from wakeline.testing import Driver
 from wakeline.testing.samples import ABSENT, TWO_ROWS, T, delete, insert, integer, table_of, text, update
@@ -72,7 +72,12 @@ def test_pipelines_create_and_fill_one_table_at_once(place):
         with contextlib.closing(Driver(place.address)) as driver:
             driver.start(pipeline=name)
             ready.wait()
-            driver.load(table, [(name, number, 0, "", 1) for number in range(50)])
+            rows = [(name, number, 0, "", 1) for number in range(50)]
+            try:
+                driver.load(table, rows)
+            except TransientError:  # MySQL may find a deadlock between two of them, and a pipeline then starts again
+                driver.start(pipeline=name)
+                driver.load(table, rows)
             driver.apply(table, *(delete(name, number) for number in range(10)))
 
     with ThreadPoolExecutor(3) as pool:
