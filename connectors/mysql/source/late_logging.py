@@ -30,7 +30,7 @@ class _Replication(NamedTuple):
 
 def has_delayed_inserts(session: Session) -> bool:
     """Whether a handler of INSERT DELAYED is running. Each keeps its table in use for as long as it lives."""
-    return session.mariadb and _status(session, "Delayed_insert_threads") > 0
+    return session.mariadb and session.status("Delayed_insert_threads") > 0
 
 
 def lacks_privilege(session: Session) -> bool:
@@ -69,7 +69,7 @@ def _has_applied(session: Session, earlier: _Replication, now: _Replication) -> 
 
 
 def _is_replicating(session: Session) -> bool:
-    return session.mariadb and _status(session, "Slaves_running") > 0
+    return session.mariadb and session.status("Slaves_running") > 0
 
 
 def _replica_status(session: Session) -> dict[str, _Replication] | None:
@@ -96,7 +96,3 @@ def _replica_status(session: Session) -> dict[str, _Replication] | None:
 def _order(place: Place) -> tuple[int, str, int]:
     """Sorts places in a primary's log. The file's name is empty until the replica has first connected."""
     return len(place[0]), *place
-
-
-def _status(session: Session, name: str) -> int:
-    return int(session.rows("SHOW GLOBAL STATUS LIKE %s", name)[0][1])

@@ -90,6 +90,10 @@ class Session:
         """Returns the global variables among `names` that this server has."""
         return dict(self.rows("SHOW GLOBAL VARIABLES WHERE variable_name IN %s", names))
 
+    def status(self, name: str) -> int:
+        """Returns one of the server's global status counters."""
+        return int(self.rows("SHOW GLOBAL STATUS LIKE %s", name.replace("_", "\\_"))[0][1])
+
     def fact(self, name: str) -> str:
         """Returns one of the variables that were read on connecting, or an empty string."""
         return self._facts.get(name, "") if self.connection else ""

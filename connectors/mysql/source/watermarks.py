@@ -130,7 +130,7 @@ def _anonymous_have_finished(session: Session, end: Place) -> bool:
 
 
 def _count_anonymous(session: Session) -> int:
-    return int(session.rows("SHOW GLOBAL STATUS LIKE 'Ongoing_anonymous_transaction_count'")[0][1])
+    return session.status("Ongoing_anonymous_transaction_count")
 
 
 def _open_on_mariadb(session: Session, at: Hook) -> tuple[Place, Place]:
@@ -153,7 +153,7 @@ def _open_on_mariadb(session: Session, at: Hook) -> tuple[Place, Place]:
 
 def _count_xa_commits(session: Session) -> int:
     """Counts the XA commits that have begun, whether or not they have finished."""
-    return int(session.rows("SHOW GLOBAL STATUS LIKE 'Com\\_xa\\_commit'")[0][1])
+    return session.status("Com_xa_commit")
 
 
 def _await_prepared(session: Session) -> bool:
