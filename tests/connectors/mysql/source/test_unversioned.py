@@ -58,6 +58,7 @@ def inserted_within(mirror, name, watermark):
 def test_a_scan_under_writes_sees_what_its_watermarks_say(database, monkeypatch, kind, engine, may_lock):
     db = database(kind)
     db.sql(f"CREATE TABLE keyed (n int PRIMARY KEY) ENGINE = {engine}; CREATE TABLE keyless (n int) ENGINE = {engine}")
+    monkeypatch.setattr(unversioned, "_LOCK_SECONDS", 120)  # a scan that gives up on its lock need not be exact
     with Mirror(db, address=db.address if may_lock else reader_address(db)) as mirror:
         keyed, keyless = mirror.source.tables()
         # A rollback undoes nothing in such a table.
@@ -76,7 +77,7 @@ def test_a_scan_under_writes_sees_what_its_watermarks_say(database, monkeypatch,
     for table, scan, rows in scans:
         low, high = (inserted_within(mirror, table.name, mark) for mark in (scan.low, scan.high))
         assert low <= Counter(row["n"] for row in rows) <= high
-        assert low == high or table.key
+        assert low == high or (table.key and not may_lock)
 
 
 @pytest.mark.parametrize("may_lock", [True, False])
