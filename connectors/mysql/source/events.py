@@ -125,7 +125,11 @@ def parse_xa_prepare(body: bytes) -> tuple[str, bool]:
     """Returns the XA transaction's name as statements write it, and whether this is a one-phase commit."""
     one_phase, format_id, global_length, branch_length = struct.unpack_from("<?III", body)
     name, branch = body[13 : 13 + global_length], body[13 + global_length : 13 + global_length + branch_length]
-    return f"x'{name.hex()}',x'{branch.hex()}',{format_id}", one_phase
+    return xid_name(name, branch, format_id), one_phase
+
+
+def xid_name(name: bytes, branch: bytes, format_id: int) -> str:
+    return f"x'{name.hex()}',x'{branch.hex()}',{format_id}"
 
 
 def xa_name(statement: bytes) -> str:

@@ -13,6 +13,7 @@ from wakeline.connectors.core.errors import TransientError
 from wakeline.connectors.core.positions import Watermark
 from wakeline.connectors.core.schema import Table
 from wakeline.connectors.core.source import Moment
+from wakeline.connectors.mysql.source import xa_commits
 from wakeline.connectors.mysql.source.offset import Place, position_of
 from wakeline.connectors.mysql.source.session import DENIED, Session
 from wakeline.connectors.mysql.source.untouched import is_untouched
@@ -23,7 +24,7 @@ _BEGIN = "START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY"
 _TIMEOUT = 20
 _TRIES_FOR_EXACTNESS = 4
 _TIME_FOR_EXACTNESS = 0.05
-_XA_COMMIT_SECONDS = 0.5  # one that stays prepared for longer is taken not to be in its commit
+_XA_SECONDS_BEFORE_SEARCH = 0.5  # waiting is cheaper than searching the binlog, and most transactions end soon
 _EVENTS_TO_COUNT = 5000
 _XA_REFUSED = 1401  # how MySQL 8 reports the missing privilege
 
@@ -136,15 +137,13 @@ def _count_anonymous(session: Session) -> int:
 def _open_on_mariadb(session: Session, at: Hook) -> tuple[Place, Place]:
     at("before_low")
     # The snapshot's position is exact, except that it moves past an XA COMMIT before that is visible.
-    end, xa_commits = session.log_end(), _count_xa_commits(session)
+    end, begun = session.log_end(), _count_xa_commits(session)
+    still_prepared = _await_xa_commits(session) if begun else set()
+    xa_commits.note_visible(session, end)
     # It must also hold whatever the log reader has passed on or over.
-    place, is_settled = _await_snapshot(session, end, _TIMEOUT), True
-    if place and xa_commits:
-        is_settled = _await_prepared(session)
-        place = _await_snapshot(session, end, _TIMEOUT)
-    if place is None:
+    if (place := _await_snapshot(session, end, _TIMEOUT)) is None:
         raise _stuck()
-    is_exact = is_settled and _count_xa_commits(session) == xa_commits
+    is_exact = not still_prepared and _count_xa_commits(session) == begun
     at("after_low")
     at("before_high")
     at("after_high")
@@ -156,13 +155,20 @@ def _count_xa_commits(session: Session) -> int:
     return session.status("Com_xa_commit")
 
 
-def _await_prepared(session: Session) -> bool:
-    """Waits briefly for the prepared XA transactions to end. Each is listed until its commit is visible."""
-    waiting = prepared_transactions(session) or set()
-    for _ in attempts(_XA_COMMIT_SECONDS):
-        if not waiting or not (waiting := waiting & (prepared_transactions(session) or set())):
-            return True
-    return False
+def _await_xa_commits(session: Session) -> set[str]:
+    """Waits until every XA commit that has been logged is visible, and returns the transactions that stay prepared."""
+    prepared = _await_xa_ends(session, xa_commits.listed(session), _XA_SECONDS_BEFORE_SEARCH)
+    if prepared and _await_xa_ends(session, xa_commits.committing(session, prepared), _TIMEOUT):
+        raise _stuck()
+    return prepared
+
+
+def _await_xa_ends(session: Session, names: set[str], timeout: float) -> set[str]:
+    """Waits for prepared transactions to end, and returns those that have not."""
+    for _ in attempts(timeout):
+        if not names or not (names := names & xa_commits.listed(session)):
+            break
+    return names
 
 
 def _await_snapshot(session: Session, end: Place, timeout: float) -> Place | None:

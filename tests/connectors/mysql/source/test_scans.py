@@ -4,12 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.connectors.mysql.source.mirror import Mirror, make_source, read_all, run
+from tests.connectors.mysql.source.mirror import Mirror, make_source, read_all, reader_address, run
 from tests.databases import eventually
 from wakeline.connectors.core.changes import make_rows
-from wakeline.connectors.core.errors import SchemaMovedError, TableError
+from wakeline.connectors.core.errors import SchemaMovedError, TableError, TransientError
 from wakeline.connectors.core.positions import KeyRange
-from wakeline.connectors.mysql.source import watermarks
+from wakeline.connectors.core.source import SourceSettings
+from wakeline.connectors.mysql.source import watermarks, xa_commits
+from wakeline.connectors.mysql.source.offset import FIRST_OFFSET
 from wakeline.connectors.mysql.source.session import Session
 
 both = pytest.mark.parametrize("kind", ["mysql-stock", "mariadb"])
@@ -147,6 +149,70 @@ def test_mariadbs_watermarks_hold_while_xa_transactions_commit(database):
         writer.result()
         mirror.check()
     require_between_watermarks(mirror, scans)
+
+
+def xa_insert(xid, key):
+    return f"XA START {xid}", f"INSERT INTO t VALUES ({key})", f"XA END {xid}", f"XA PREPARE {xid}"
+
+
+@pytest.mark.parametrize("rotations", [0, 2])
+def test_a_scan_of_mariadb_waits_for_a_logged_xa_commit_however_slow(database, monkeypatch, rotations):
+    db, xid = database("mariadb"), "x'00ff27', 'branch', 7"
+    db.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    with Mirror(db) as mirror, db.connect() as writer:
+        [table], listed = mirror.source.tables(), xa_commits.listed
+        run(writer, *xa_insert(xid, 1))
+        with contextlib.closing(Session(mirror.settings, None, 60)) as session:
+            prepared = listed(session)
+        run(writer, f"XA COMMIT {xid}", *["FLUSH BINARY LOGS"] * rotations)
+        # No setting holds the server between logging the commit and making it visible, so its list is held instead.
+        monkeypatch.setattr(xa_commits, "listed", lambda session: listed(session) | prepared)
+        monkeypatch.setattr(watermarks, "_TIMEOUT", 0.1)
+        with pytest.raises(TransientError, match="has not become visible"):
+            read_all(mirror.source, table)
+        prepared.clear()
+        assert read_all(mirror.source, table)[1] == [{"id": "1"}]
+
+
+def test_an_xa_commit_that_mariadb_holds_up_is_told_from_a_prepared_transaction(database):
+    db = database("mariadb", private=True)
+    db.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    settings = SourceSettings(reader_address(db), "test")
+    with db.connect() as slow, db.connect() as idle, contextlib.closing(Session(settings, None, 60)) as session:
+        run(slow, *xa_insert("'slow'", 1))
+        run(idle, *xa_insert("'idle'", 2))
+        before = session.log_end()
+        db.sql("SET GLOBAL rpl_semi_sync_master_wait_point = AFTER_SYNC, GLOBAL rpl_semi_sync_master_timeout = 60000")
+        db.sql("SET GLOBAL rpl_semi_sync_master_enabled = 1")
+        with ThreadPoolExecutor() as threads:
+            threads.submit(run, slow, "XA COMMIT 'slow'")
+            try:
+                eventually(lambda: session.log_end() != before)
+                listed = xa_commits.listed(session)
+                assert len(listed) == 2 and xa_commits.committing(session, listed) == {f"x'{b'slow'.hex()}',x'',1"}
+            finally:
+                db.sql("SET GLOBAL rpl_semi_sync_master_enabled = 0")
+
+
+def test_xa_transactions_that_stay_prepared_on_mariadb_neither_stop_scans_nor_repeat_the_search(database, monkeypatch):
+    db, searched, read_from = database("mariadb", private=True), [], xa_commits.read_from
+    db.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    monkeypatch.setattr(xa_commits, "read_from", lambda *given: searched.append(given[1]) or read_from(*given))
+    with db.connect() as reused, db.connect() as unlogged, contextlib.closing(make_source(db)) as first:
+        [table], origin = first.tables(), first.pin()
+        run(reused, *xa_insert("'a'", 1), "XA COMMIT 'a'", *xa_insert("'a'", 2))
+        run(unlogged, "SET sql_log_bin = 0", *xa_insert("'b'", 3))
+        db.sql("FLUSH BINARY LOGS")
+        newest = db.sql("SHOW MASTER STATUS")[0][0]
+        for _ in range(2):
+            searched.clear()
+            with contextlib.closing(make_source(db, origin=origin)) as source:
+                assert read_all(source, table)[1] == [{"id": "1"}]
+        assert searched and all(file == newest and offset > FIRST_OFFSET for file, offset in searched)
+        # A source that knows nothing yet searches every file, of which one may expire meanwhile.
+        log_files, expired = Session.log_files, [{"binlog.000000": 1}]
+        monkeypatch.setattr(Session, "log_files", lambda session: (expired or [{}]).pop() | log_files(session))
+        assert read_all(first, table)[1] == [{"id": "1"}] and ("binlog.000000", FIRST_OFFSET) in searched
 
 
 @pytest.mark.parametrize("kind", ["mysql", "mysql-stock", "mariadb"])
