@@ -1,6 +1,6 @@
 """Debezium and the Kafka sink follow the same table, and their messages are compared field by field.
 
-Each difference that is let pass here is listed in docs/connectors/kafka.md.
+Each difference that is let pass here is listed in docs/connectors/kafka-events.md.
 """
 
 import base64

@@ -138,7 +138,7 @@ def _open_on_mariadb(session: Session, at: Hook) -> tuple[Place, Place]:
     at("before_low")
     # The snapshot's position is exact, except that it moves past an XA COMMIT before that is visible.
     end, begun = session.log_end(), _count_xa_commits(session)
-    still_prepared = _await_xa_commits(session) if begun else set()
+    still_prepared = _await_xa_commits(session)
     xa_commits.note_visible(session, end)
     # It must also hold whatever the log reader has passed on or over.
     if (place := _await_snapshot(session, end, _TIMEOUT)) is None:
@@ -158,8 +158,11 @@ def _count_xa_commits(session: Session) -> int:
 def _await_xa_commits(session: Session) -> set[str]:
     """Waits until every XA commit that has been logged is visible, and returns the transactions that stay prepared."""
     prepared = _await_xa_ends(session, xa_commits.listed(session), _XA_SECONDS_BEFORE_SEARCH)
-    if prepared and _await_xa_ends(session, xa_commits.committing(session, prepared), _TIMEOUT):
-        raise _stuck()
+    if prepared and (stuck := _await_xa_ends(session, xa_commits.committing(session, prepared), _TIMEOUT)):
+        raise TransientError(
+            f"The binlog has a commit of the XA transaction {min(stuck)}, but the server still lists it as prepared",
+            "Have its transaction manager end it. If the server crashed during that commit, run XA COMMIT again.",
+        )
     return prepared
 
 

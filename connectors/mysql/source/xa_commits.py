@@ -2,6 +2,7 @@
 
 The server logs an XA COMMIT and moves the position of new snapshots past it, and only then makes it visible. Until then
 XA RECOVER lists the transaction, just as it lists one that awaits its commit. Only the binlog tells the two apart.
+A crash in between leaves the transaction in that state until someone commits it again.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ def committing(session: Session, names: set[str]) -> set[str]:
 
     A name can be used again once its transaction has ended, so its last event decides.
     """
-    known = _visible_before.get(_log_key(session.origin)) if session.origin else None
+    known = _visible_before.get(_log_key(session, session.origin)) if session.origin else None
     found: set[str] = set()
     for file in reversed(session.log_files()):
         if not names or (known and file_number(file) < file_number(known[0])):
@@ -41,9 +42,9 @@ def committing(session: Session, names: set[str]) -> set[str]:
         try:
             last = _last_events(session, known if known and known[0] == file else (file, FIRST_OFFSET), names)
         except PipelineError:
-            if file in session.log_files():
+            if session.log_files().get(file):
                 raise
-            break  # it has expired during the search, which is no loss to the log reader
+            break  # it has expired or was deleted by hand, which need be no loss to the log reader
         found |= {name for name, is_commit in last.items() if is_commit}
         names = (names - last.keys()) & listed(session)
     return found
@@ -52,11 +53,11 @@ def committing(session: Session, names: set[str]) -> set[str]:
 def note_visible(session: Session, place: Place) -> None:
     """Records that every XA commit before a place is visible, so that no later search goes back beyond it."""
     if session.origin:
-        session.require_origin()
-        _visible_before[_log_key(session.origin)] = place
+        _visible_before[_log_key(session, session.origin)] = place
 
 
-def _log_key(origin: Offset) -> tuple[str, int, int]:
+def _log_key(session: Session, origin: Offset) -> tuple[str, int, int]:
+    session.require_origin()  # after a failover, the place would be looked up in another server's log
     return origin.server, origin.reader, origin.epoch  # a `resync`, as after a reset binlog, chooses a new reader
 
 

@@ -9,7 +9,6 @@ from tests.databases import eventually
 from wakeline.connectors.core.changes import make_rows
 from wakeline.connectors.core.errors import SchemaMovedError, TableError, TransientError
 from wakeline.connectors.core.positions import KeyRange
-from wakeline.connectors.core.source import SourceSettings
 from wakeline.connectors.mysql.source import watermarks, xa_commits
 from wakeline.connectors.mysql.source.offset import FIRST_OFFSET
 from wakeline.connectors.mysql.source.session import Session
@@ -155,43 +154,29 @@ def xa_insert(xid, key):
     return f"XA START {xid}", f"INSERT INTO t VALUES ({key})", f"XA END {xid}", f"XA PREPARE {xid}"
 
 
-@pytest.mark.parametrize("rotations", [0, 2])
-def test_a_scan_of_mariadb_waits_for_a_logged_xa_commit_however_slow(database, monkeypatch, rotations):
-    db, xid = database("mariadb"), "x'00ff27', 'branch', 7"
+def test_a_scan_of_mariadb_waits_for_an_xa_commit_that_is_logged_but_not_visible(database, monkeypatch):
+    db, xid = database("mariadb", private=True, options=["--innodb-flush-log-at-trx-commit=1"]), "x'00ff27', 'b', 7"
     db.sql("CREATE TABLE t (id int PRIMARY KEY)")
-    with Mirror(db) as mirror, db.connect() as writer:
-        [table], listed = mirror.source.tables(), xa_commits.listed
-        run(writer, *xa_insert(xid, 1))
-        with contextlib.closing(Session(mirror.settings, None, 60)) as session:
-            prepared = listed(session)
-        run(writer, f"XA COMMIT {xid}", *["FLUSH BINARY LOGS"] * rotations)
-        # No setting holds the server between logging the commit and making it visible, so its list is held instead.
-        monkeypatch.setattr(xa_commits, "listed", lambda session: listed(session) | prepared)
-        monkeypatch.setattr(watermarks, "_TIMEOUT", 0.1)
-        with pytest.raises(TransientError, match="has not become visible"):
-            read_all(mirror.source, table)
-        prepared.clear()
-        assert read_all(mirror.source, table)[1] == [{"id": "1"}]
-
-
-def test_an_xa_commit_that_mariadb_holds_up_is_told_from_a_prepared_transaction(database):
-    db = database("mariadb", private=True)
-    db.sql("CREATE TABLE t (id int PRIMARY KEY)")
-    settings = SourceSettings(reader_address(db), "test")
-    with db.connect() as slow, db.connect() as idle, contextlib.closing(Session(settings, None, 60)) as session:
-        run(slow, *xa_insert("'slow'", 1))
+    with db.connect() as slow, db.connect() as idle, ThreadPoolExecutor() as threads:
+        run(slow, *xa_insert(xid, 1))
         run(idle, *xa_insert("'idle'", 2))
-        before = session.log_end()
-        db.sql("SET GLOBAL rpl_semi_sync_master_wait_point = AFTER_SYNC, GLOBAL rpl_semi_sync_master_timeout = 60000")
+        db.sql("SET GLOBAL rpl_semi_sync_master_wait_point = AFTER_SYNC, GLOBAL rpl_semi_sync_master_timeout = 600000")
         db.sql("SET GLOBAL rpl_semi_sync_master_enabled = 1")
-        with ThreadPoolExecutor() as threads:
-            threads.submit(run, slow, "XA COMMIT 'slow'")
-            try:
-                eventually(lambda: session.log_end() != before)
-                listed = xa_commits.listed(session)
-                assert len(listed) == 2 and xa_commits.committing(session, listed) == {f"x'{b'slow'.hex()}',x'',1"}
-            finally:
-                db.sql("SET GLOBAL rpl_semi_sync_master_enabled = 0")
+        before = db.sql("SHOW MASTER STATUS")
+        threads.submit(run, slow, f"XA COMMIT {xid}")
+        try:
+            eventually(lambda: db.sql("SHOW MASTER STATUS") != before)
+        finally:
+            db.server.kill()  # which leaves the commit unfinished for as long as the test needs
+    db.server.start()
+    monkeypatch.setattr(watermarks, "_TIMEOUT", 0.1)
+    with contextlib.closing(make_source(db, address=reader_address(db))) as source:
+        [table] = source.tables()
+        with pytest.raises(TransientError, match="XA transaction x'00ff27',x'62',7, but"):
+            read_all(source, table)
+        db.sql(f"XA COMMIT {xid}")
+        monkeypatch.undo()
+        assert read_all(source, table)[1] == [{"id": "1"}]
 
 
 def test_xa_transactions_that_stay_prepared_on_mariadb_neither_stop_scans_nor_repeat_the_search(database, monkeypatch):
@@ -209,10 +194,16 @@ def test_xa_transactions_that_stay_prepared_on_mariadb_neither_stop_scans_nor_re
             with contextlib.closing(make_source(db, origin=origin)) as source:
                 assert read_all(source, table)[1] == [{"id": "1"}]
         assert searched and all(file == newest and offset > FIRST_OFFSET for file, offset in searched)
-        # A source that knows nothing yet searches every file, of which one may expire meanwhile.
-        log_files, expired = Session.log_files, [{"binlog.000000": 1}]
-        monkeypatch.setattr(Session, "log_files", lambda session: (expired or [{}]).pop() | log_files(session))
+        # A source that knows nothing yet searches every file. One that was deleted by hand is listed as empty.
+        log_files = Session.log_files
+        monkeypatch.setattr(Session, "log_files", lambda session: {"binlog.000000": 0} | log_files(session))
         assert read_all(first, table)[1] == [{"id": "1"}] and ("binlog.000000", FIRST_OFFSET) in searched
+        # The place that was reached on one server means nothing on another.
+        searched.clear()
+        db.sql("SET GLOBAL server_id = 4242")
+        with contextlib.closing(make_source(db, origin=origin)) as source, pytest.raises(TransientError, match="4242"):
+            read_all(source, table)
+        assert not searched
 
 
 @pytest.mark.parametrize("kind", ["mysql", "mysql-stock", "mariadb"])
