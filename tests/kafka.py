@@ -52,7 +52,8 @@ class Kafka:
         return f"kafka://{f'{user}:{password}@' if user else ''}{first}/{topic}?{urlencode(given | parameters)}"
 
     def create(self, topic, partitions=1, config=None, replicas=-1):
-        _done(self.admin.create_topics([admin.NewTopic(topic, partitions, replicas, config=config or {})]))
+        wanted = admin.NewTopic(topic, partitions, replicas, config=config or {})
+        eventually(lambda: self._try_to_create(wanted), "the name to be free")
         self._await_leaders(topic, partitions)
 
     def add_partitions(self, topic, total):
@@ -64,6 +65,7 @@ class Kafka:
         _done(self.admin.delete_topics([topic]))
         eventually(lambda: topic not in self.topics(), "the topic to go")
         vars(self).pop("_producer", None)
+        self._close_consumers()  # they remember where the old topic began
 
     def configure(self, topic, settings):
         setting = admin.AlterConfigOpType.SET
@@ -95,11 +97,13 @@ class Kafka:
         made = admin.AclBindingFilter(*subject, "ANY", permission)
         eventually(lambda: set(rules) <= set(self.admin.describe_acls(made).result()), "the rules")
 
-    def add_sink_user(self):
+    def add_sink_user(self, sees_claims=True):
         """Adds a user with exactly the access that the manual names, for the pipeline and the prefix `unique`."""
         user, writing = self.add_user(self.unique), ["DESCRIBE", "DESCRIBE_CONFIGS", "CREATE", "READ", "WRITE"]
         self.allow(user, "topic", f"{user}*", writing)
         self.allow(user, "topic", f"_wakeline-{user}", [*writing, "DELETE"])
+        if sees_claims:
+            self.allow(user, "topic", "_wakeline-*", ["DESCRIBE", "READ"])
         self.allow(user, "transactional_id", f"wakeline-{user}-*", ["DESCRIBE", "WRITE"])
         self.allow(user, "group", "wakeline", ["DESCRIBE"])
         return user
@@ -149,13 +153,26 @@ class Kafka:
         self._consumer.unassign()
 
     def close(self):
-        for name in {"_consumer", "_uncommitted"} & vars(self).keys():
-            vars(self).pop(name).close()
+        self._close_consumers()
         if topics := self.topics():
             with contextlib.suppress(KafkaException):  # one was on its way out already
                 _done(self.admin.delete_topics(topics))
             eventually(lambda: not self.topics(), "the topics to go")
         self.admin = self._producer = None
+
+    def _close_consumers(self):
+        for name in {"_consumer", "_uncommitted"} & vars(self).keys():
+            vars(self).pop(name).close()
+
+    def _try_to_create(self, wanted):
+        """Under ZooKeeper, a deleted topic keeps its name for a while after it has left the metadata."""
+        try:
+            _done(self.admin.create_topics([wanted]))
+        except KafkaException as failure:
+            if failure.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS or wanted.topic in self.topics():
+                raise
+            return False
+        return True
 
     def _await_leaders(self, topic, count):
         eventually(lambda: self.partitions(topic) == count, "the partitions")

@@ -42,6 +42,10 @@ _LEADERLESS = {KafkaError.NOT_LEADER_FOR_PARTITION, KafkaError.LEADER_NOT_AVAILA
 _MISCONFIGURED = {KafkaError._INVALID_ARG, KafkaError.INVALID_TRANSACTION_TIMEOUT, KafkaError._UNSUPPORTED_FEATURE}
 
 
+class DeniedError(SetupError):
+    """The cluster's access rules forbid a request."""
+
+
 def is_topic_name(name: str) -> bool:
     return bool(_TOPIC.fullmatch(name))
 
@@ -55,6 +59,7 @@ def _is_rejection(error: KafkaError) -> bool:
 class _ClusterOptions(ConnectorOptions, frozen=True):
     brokers: str = ""  # more bootstrap servers, joined by commas
     timeout: Annotated[float, Meta(ge=1, le=900)] = 30
+    check_topic_ids: bool = True
 
 
 class _Tokens:
@@ -87,7 +92,7 @@ class Cluster:
         own = _ClusterOptions.parse(address, options, strict=False)
         self.option_names = (*own.names(), *filter(_PROPERTY.fullmatch, given))
         self.rest = {name: value for name, value in given.items() if name not in self.option_names}
-        self.timeout = own.timeout
+        self.timeout, self._needs_topic_ids = own.timeout, own.check_topic_ids
         host = f"[{address.host}]" if ":" in address.host else address.host
         self._properties: dict[str, Any] = {
             "bootstrap.servers": ",".join(filter(None, [f"{host}:{address.port or 9092}", own.brokers])),
@@ -162,19 +167,31 @@ class Cluster:
             raise self.explain(found.error, f"topic {topic}")
         return len(found.partitions)
 
-    def topic_ids(self, admin: AdminClient, topics: Collection[str]) -> dict[str, str]:
-        """Returns the ids of the topics that exist and have one, as from Kafka 2.8."""
-        ids = {}
+    def describe(self, admin: AdminClient, topics: Collection[str], **options: bool) -> dict[str, Any]:
+        """Returns the descriptions of those topics that exist."""
+        found = {}
         asked = TopicCollection(list(topics))
-        for topic, answer in admin.describe_topics(asked, request_timeout=self.timeout).items() if topics else ():
+        answers = admin.describe_topics(asked, request_timeout=self.timeout, **options) if topics else {}
+        for topic, answer in answers.items():
             try:
-                found = answer.result().topic_id
+                found[topic] = answer.result()
             except KafkaException as failure:
                 if failure.args[0].code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
                     raise self.explain(failure.args[0], f"topic {topic}") from None
-            else:
-                if found.get_most_significant_bits() or found.get_least_significant_bits():
-                    ids[topic] = str(found)
+        return found
+
+    def topic_ids(self, admin: AdminClient, topics: Collection[str]) -> dict[str, str]:
+        """Returns the ids of the topics that exist. Raises SetupError if one has none, unless the URL allows that."""
+        ids = {}
+        for topic, description in self.describe(admin, topics).items():
+            if (found := description.topic_id).get_most_significant_bits() or found.get_least_significant_bits():
+                ids[topic] = str(found)
+            elif self._needs_topic_ids:
+                raise SetupError(
+                    f"The brokers at {self.address} give topic {topic} no id, so records would be lost unnoticed "
+                    "if it were deleted and created again",
+                    "Use Kafka 2.8 or later. If no one will recreate a topic, add check_topic_ids=false to the URL.",
+                )
         return ids
 
     def name(self, client: Any) -> str:
@@ -225,7 +242,7 @@ class Cluster:
         detail = f" ({self._connection_error.str()})" if self._connection_error else ""
         cause = self._secrets.scrub(f"Cannot use {where}: {error.str()}{detail}")
         if error.code() in _DENIED:
-            return SetupError(cause, "Grant this user the access that the Kafka page of the manual lists.")
+            return DeniedError(cause, "Grant this user the access that the Kafka page of the manual lists.")
         if _is_rejection(error) or self._is_refused():
             return SetupError(cause, "Check the login, security.protocol, sasl.mechanism and ssl.ca.location.")
         if error.code() in _MISCONFIGURED:

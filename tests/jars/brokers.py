@@ -49,6 +49,7 @@ _SETTINGS = {
     "log.cleaner.backoff.ms": 500,
     "broker.heartbeat.interval.ms": 500,
 }
+_OF_ANY_VERSION = ("auto.", "offsets.", "transaction.", "group.", "log.")
 
 
 class Brokers:
@@ -131,3 +132,26 @@ class Brokers:
         self.certificate.write_bytes(builder.add_extension(hosts, False).sign(key, hashes.SHA256()).public_bytes(pem))
         private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
         (self.folder / "keystore.pem").write_bytes(private + self.certificate.read_bytes())
+
+
+class OldBroker(Brokers):
+    """One broker of Kafka 2.7, the last version without topic ids, and its ZooKeeper. It has only `url`."""
+
+    def __enter__(self):
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self.__exit__)
+            self.jars, port = class_path(self.folder, "kafka.xml", ["kafka.version=2.7.2"]), free_port()
+            keeper = {"clientPort": port, "clientPortAddress": HOST, "dataDir": self.folder / "zookeeper"}
+            file = write_properties(self.folder / "zookeeper.properties", keeper | {"admin.enableServer": "false"})
+            self._keeper = self._java("zookeeper", "org.apache.zookeeper.server.ZooKeeperServerMain", file)
+            own = {name: value for name, value in self._settings.items() if name.startswith(_OF_ANY_VERSION)}
+            own |= {"broker.id": 1, "log.dirs": self.folder / "1", "listeners": f"PLAINTEXT://{self.servers}"}
+            write_properties(self.folder / "1.properties", own | {"zookeeper.connect": f"{HOST}:{port}"})
+            self.start(1)
+            cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        if keeper := vars(self).pop("_keeper", None):
+            keeper.kill()
+        super().__exit__()

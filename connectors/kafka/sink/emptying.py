@@ -5,7 +5,6 @@ Every consumer knows a delete, and it is in order with the other events of its k
 
 from __future__ import annotations
 
-import logging
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -34,7 +33,7 @@ def send_deletes(
     Many deletes would outlast a transaction, so they are committed ahead of the present one. That is safe for rows
     which it has not touched: the source has deleted them, and a repeat after a crash finds their deletes in the topic.
     """
-    topic, count = encoder.topic, session.topics.partitions(encoder.topic)
+    topic, count = encoder.topic, len(since)
     key_frame, tombstones = encoder.frame("key", session.registry), session.options.has_tombstones
 
     def batches(deletes: list[Delete]) -> Iterator[TopicBatch]:
@@ -49,7 +48,7 @@ def send_deletes(
     try:
         with closing(LiveRows(_events(session, encoder, cursor), encoder.table.shard)) as rows:
             unsent = sender.unsent(topic)
-            ends = _replay_topic(session.cluster, topic, (since + [0] * count)[:count], rows, sender.is_open)
+            ends = _replay_topic(session, topic, since, rows, sender.is_open)
             for key, value in unsent:
                 rows.replay(Record(key, value))
             is_large = False
@@ -81,9 +80,11 @@ def _portions(deletes: Iterable[Delete]) -> Iterator[tuple[list[Delete], bool]]:
     yield portion, False
 
 
-def _replay_topic(cluster: Cluster, topic: str, since: list[int], rows: LiveRows, is_open: bool) -> list[int]:
+def _replay_topic(session: Session, topic: str, since: list[int], rows: LiveRows, is_open: bool) -> list[int]:
     """Replays what is committed. If this writer's transaction `is_open`, that follows, from the last stable offsets."""
-    settings = {"auto.offset.reset": "earliest", "fetch.wait.max.ms": 10}
+    cluster, needs_all = session.cluster, session.options.check_retention
+    # If events expire during the replay, it fails, and the next attempt says why.
+    settings = {"auto.offset.reset": "error" if needs_all else "earliest", "fetch.wait.max.ms": 10}
     with (
         closing(cluster.consumer(settings)) as committed,
         closing(cluster.consumer(settings | {"isolation.level": "read_uncommitted"})) as uncommitted,
@@ -93,9 +94,12 @@ def _replay_topic(cluster: Cluster, topic: str, since: list[int], rows: LiveRows
         firsts, committed_ends = zip(*(cluster.offsets(committed, topic, n) for n in range(len(since))), strict=True)
         ends = [cluster.offsets(uncommitted, topic, n)[1] for n in range(len(since))]
         stable = list(committed_ends) if is_open else ends
-        if any(first > start for first, start in zip(firsts, since, strict=True)):
-            warning = "Retention has taken events from topic %s. Rows that had no later event get no delete"
-            logging.getLogger(__name__).warning(warning, topic)
+        if needs_all and any(first > start for first, start in zip(firsts, since, strict=True)):
+            raise TableError(
+                f"Retention has removed events from topic {topic}, so their rows cannot be deleted from its consumers",
+                "Delete the topic, empty the consumers' copies, and resume the table, which loads it again. "
+                "To leave those rows with the consumers, set the sink's option check_retention to false.",
+            )
         for record in chain(
             _records(cluster, committed, topic, list(map(max, firsts, since)), stable),
             _records(cluster, uncommitted, topic, list(map(max, stable, since)), ends),

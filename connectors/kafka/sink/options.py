@@ -28,6 +28,8 @@ class Options(ConnectorOptions, frozen=True):
     partitions: Annotated[int, Meta(ge=1, le=100_000)] | None = None
     replication_factor: Annotated[int, Meta(ge=1, le=100)] | None = None
     max_message_bytes: Annotated[int, Meta(ge=10_000, le=900_000_000)] = 1_000_000
+    check_owners: bool = True
+    check_retention: bool = True
 
     @property
     def text_kinds(self) -> list[str]:

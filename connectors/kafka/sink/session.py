@@ -59,13 +59,7 @@ class Session:
             return entry.filled
         if table.shard or not (partitions := self.topics.partitions(topic)):  # a shard's topic has the others' rows
             return False
-        reader = self.cluster.consumer()
-        try:
-            return any(
-                first < end for first, end in (self.cluster.offsets(reader, topic, n) for n in range(partitions))
-            )
-        finally:
-            reader.close()
+        return any(first < end for first, end in self.topics.offsets(topic, partitions))
 
     def close(self) -> None:
         if "progress_store" in vars(self):

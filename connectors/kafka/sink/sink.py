@@ -19,7 +19,7 @@ from wakeline.connectors.core.schema import Table
 from wakeline.connectors.core.sink import Load, Receipt, SinkSettings, Stored
 from wakeline.connectors.formats.binary import pieces
 from wakeline.connectors.formats.rows import as_reads
-from wakeline.connectors.kafka.sink.owners import TopicOwners
+from wakeline.connectors.kafka.sink.owners import TopicOwners, require_visible_claims
 from wakeline.connectors.kafka.sink.progress_store import TableRecord
 from wakeline.connectors.kafka.sink.sender import Sender
 from wakeline.connectors.kafka.sink.session import Session
@@ -54,6 +54,7 @@ class KafkaSink:
             findings += session.cluster.transport_warnings()
             if session.registry:
                 findings += url_warnings("the schema registry", session.options.schema_registry)
+            self._require_checks()
             exists, others = session.progress_store.check(), session.progress_store.other_pipelines()
             entries = session.progress_store.entries(exact=False) if exists and others else {}
             if exists and not session.options.replication_factor:
@@ -68,7 +69,7 @@ class KafkaSink:
                     if session.topics.check(place[0], null_keys=not table.key or session.options.resolved):
                         present.add(place[0])
                     if others and not (entry := entries.get(table.id, TableRecord())).written:
-                        TopicOwners(session.progress_store, table, place[0], entry).require_free()
+                        TopicOwners(session, table, place[0], entry).require_free()
                 except TableError as refusal:
                     findings.append(Finding(refusal.cause, refusal.remedy))
             if session.options.truncates is None and (topics := session.topics.unreadable(present)):
@@ -93,6 +94,7 @@ class KafkaSink:
     def open(self) -> dict[str, Stored]:
         self._close_sender()
         self._session.progress_store.take_over()
+        self._require_checks()
         self._session.staging.clear_earlier()
         return _stored(self._session.progress_store.entries(exact=True))
 
@@ -193,6 +195,12 @@ class KafkaSink:
         self._close_sender()
         if "_session" in vars(self):
             vars(self).pop("_session").close()
+
+    def _require_checks(self) -> None:
+        """Raises SetupError if the cluster would hide a recreated topic, or another pipeline's claim."""
+        topics = self._session.topics
+        topics.ids(sorted(topics.all())[:1])  # any topic shows whether the brokers give ids
+        require_visible_claims(self._session)
 
     def _warn_of_new_partitions(self, topic: str, used: int) -> None:
         if topic not in self._warned_of:

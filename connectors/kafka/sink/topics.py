@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Sequence
+from contextlib import closing
 from functools import cached_property
 from itertools import product
 from typing import Any
 
-from confluent_kafka import KafkaError, KafkaException, TopicCollection
+from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import AclOperation, ConfigResource, NewTopic
 
 from wakeline.connectors.core.errors import TableError, TransientError
 from wakeline.connectors.core.schema import Table
-from wakeline.connectors.kafka.client import PROGRESS_TOPIC_PREFIX, Cluster
+from wakeline.connectors.kafka.client import PROGRESS_TOPIC_PREFIX, Cluster, DeniedError
 from wakeline.connectors.kafka.sink.options import Options
 
 _DELETED_BY_AGE = {"cleanup.policy": "delete"}
@@ -57,19 +58,29 @@ class Topics:
             raise TransientError(f"Topic {topic} has gone", "Check whether it was deleted.")
         return count
 
+    def offsets(self, topic: str, partitions: int) -> list[tuple[int, int]]:
+        """Returns each partition's first offset, and the end of what is committed."""
+        with closing(self._cluster.consumer()) as reader:
+            self._cluster.metadata(reader, topic)
+            return [self._cluster.offsets(reader, topic, partition) for partition in range(partitions)]
+
     def lacks_replicas(self, topic: str) -> bool:
         """Whether the topic has one replica, in a cluster of several brokers."""
         found = self._cluster.metadata(self._admin, topic)
         return len(found.brokers) > 1 and any(len(p.replicas) == 1 for p in found.topics[topic].partitions.values())
 
+    def may_describe(self, topic: str) -> bool:
+        """Whether this user could see the topic, which need not exist."""
+        try:
+            self.ids([topic])
+        except DeniedError:
+            return False
+        return True
+
     def unreadable(self, topics: Collection[str]) -> list[str]:
-        """Returns those of these existing topics that the cluster says this user may not read."""
-        if not topics:
-            return []
-        asked = TopicCollection(list(topics))
-        answers = self._admin.describe_topics(asked, include_authorized_operations=True, **self._timeout())
-        with self._cluster.explained():
-            allowed = {topic: answer.result().authorized_operations for topic, answer in answers.items()}
+        """Returns those of these topics that exist, and that the cluster says this user may not read."""
+        described = self._cluster.describe(self._admin, topics, include_authorized_operations=True)
+        allowed = {topic: description.authorized_operations for topic, description in described.items()}
         return [topic for topic, operations in allowed.items() if operations and AclOperation.READ not in operations]
 
     def settings(self, topic: str) -> dict[str, str]:

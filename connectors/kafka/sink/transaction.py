@@ -47,12 +47,15 @@ class KafkaTransaction:
         if occupied and not (replace or load.merge):
             cause = f"Topic {encoder.topic} already has events of {table.id}"
             raise TableError(cause, "Set sink.existing to replace or merge, or choose another topic_prefix.")
+        is_new = not self._session.topics.partitions(encoder.topic)
         self._session.topics.forget(encoder.topic)
         self._session.topics.provide_for(table, encoder.topic)
         entry.filled, entry.written = occupied, None
         self._claim(table)
         if occupied and not load.merge:
             self.truncate(table, Cursor(b"", ""))
+        elif not occupied and not is_new:
+            self._pass_over_expired(table)
         if entry.load != load.id:
             self._announce("ALTER" if entry.topic else "CREATE", table)
         entry.topic, entry.landing, entry.load, entry.reports = encoder.topic, table.landing, load.id, {}
@@ -135,17 +138,33 @@ class KafkaTransaction:
 
     def _delete_rows(self, table: Table, cursor: Cursor) -> None:
         encoder, entry = self._session.encoder(table), self._entry(table)
+        self._session.topics.forget(encoder.topic)
         self._session.topics.provide_for(table, encoder.topic)
         self._claim(table)
-        topic_id = self._session.topics.ids([encoder.topic]).get(encoder.topic, "")
-        since = entry.emptied[1] if entry.emptied and topic_id and entry.emptied[0] == topic_id else []
+        if entry.filled is False:
+            self._pass_over_expired(table)
+        topic_id, since = self._emptied(table)
         ends = send_deletes(self._session, self._sender, encoder, cursor, since, self._partition_count(table))
         entry.emptied = topic_id, ends
         entry.filled = False
 
+    def _emptied(self, table: Table) -> tuple[str, list[int]]:
+        """Returns the id of the table's topic, and for each partition an offset before which it has no live row."""
+        topic, emptied = self._session.encoder(table).topic, self._entry(table).emptied
+        topic_id = self._session.topics.ids([topic]).get(topic, "")
+        known = emptied[1] if emptied and topic_id and emptied[0] == topic_id else []
+        count = self._session.topics.require_partitions(topic)
+        return topic_id, (known + [0] * count)[:count]
+
+    def _pass_over_expired(self, table: Table) -> None:
+        """Records, for a table without rows, that the events which retention has removed so far need no delete."""
+        topic_id, since = self._emptied(table)
+        firsts = [first for first, _ in self._session.topics.offsets(self._session.encoder(table).topic, len(since))]
+        self._entry(table).emptied = topic_id, list(map(max, since, firsts))
+
     def _owners(self, table: Table) -> TopicOwners:
         entry, topic = self._entry(table), self._session.encoder(table).topic
-        return TopicOwners(self._session.progress_store, table, topic, entry)
+        return TopicOwners(self._session, table, topic, entry)
 
     def _claim(self, table: Table) -> None:
         """Claims the table's topic, and records the topic's id, which stays until the next load."""

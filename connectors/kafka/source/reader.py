@@ -163,7 +163,10 @@ class TopicReader:
         return {f"{topic}/{number}": (topic, number) for topic in sorted(counts) for number in range(counts[topic])}
 
     def offsets(self) -> dict[str, tuple[int, int]]:
-        return {feed: self._cluster.offsets(self._consumer, *place) for feed, place in self.partitions().items()}
+        """Returns each feed's first offset and its end, and refreshes the ids of the topics that they belong to."""
+        places = self.partitions()
+        self._identities.refresh(topic for topic, _ in places.values())
+        return {feed: self._cluster.offsets(self._consumer, *place) for feed, place in places.items()}
 
     def poll(self, timeout: float) -> list[RecordRun]:
         """The records that say where feeds begin come in a poll of their own."""
@@ -206,9 +209,8 @@ class TopicReader:
         return is_read
 
     def ends(self) -> dict[str, Resume]:
-        offsets, ids = self.offsets(), self._identities
-        ids.refresh(feed.partition("/")[0] for feed in offsets)
-        return {feed: [end, ids.ids.get(feed.partition("/")[0])] for feed, (_, end) in offsets.items()}
+        offsets, ids = self.offsets(), self._identities.ids
+        return {feed: [end, ids.get(feed.partition("/")[0])] for feed, (_, end) in offsets.items()}
 
     def close(self) -> None:
         if (consumer := self.__dict__.pop("_consumer", None)) is not None:

@@ -10,7 +10,7 @@ from confluent_kafka.admin import AdminClient
 
 from tests.databases import eventually
 from tests.peers.schema_registry import schema_registry
-from wakeline.connectors.core.errors import FencedError, TableError
+from wakeline.connectors.core.errors import FencedError, TableError, TransientError
 from wakeline.connectors.core.schema import Column, Kind
 from wakeline.connectors.kafka.client import Cluster
 from wakeline.connectors.kafka.sink import emptying, sender
@@ -146,16 +146,62 @@ def test_canal_gets_deletes_too(kafka, start):
     ]
 
 
-def test_a_new_topic_keeps_the_last_event_of_each_row_and_another_is_warned_of(kafka, start, caplog):
+def test_a_new_topic_keeps_the_last_event_of_each_row(kafka, start):
     topic, week, driver = f"{kafka.unique}.public.t", "604800000", start(kafka)
     driver.load(T)
     kept = {"cleanup.policy": "compact", "min.compaction.lag.ms": week, "delete.retention.ms": week}
     assert kept.items() <= kafka.settings(topic).items()
-    kafka.configure(topic, {"cleanup.policy": "delete"})
-    driver.apply(T, insert(1, 1, ""))
+
+
+def with_an_expired_row(kafka, driver):
+    driver.load(KEYLESS, [(1, 1, "")])
+    kafka.trim(f"{kafka.unique}.public.t")
+    driver.apply(KEYLESS, insert(2, 2, ""), progress=b"before")
+    return driver
+
+
+def test_a_row_whose_events_have_expired_fails_a_truncation_and_a_reload_until_the_topic_is_deleted(kafka, start):
+    driver = with_an_expired_row(kafka, start(kafka))
+    with pytest.raises(TableError, match="Retention has removed events"):
+        truncate(driver, KEYLESS)
+    with pytest.raises(TableError, match="Retention has removed events"):
+        driver.load(KEYLESS, [(3, 3, "")], replace=True)
+    assert histories(kafka) == {2: "c2"} and driver.sink.stored()[KEYLESS.id].progress == b"before"
+    kafka.delete(f"{kafka.unique}.public.t")
+    driver.load(KEYLESS, [(3, 3, "")], replace=True)
+    truncate(driver, KEYLESS)
+    assert histories(kafka) == {3: "r3d3"}
+
+
+def test_rows_whose_events_have_expired_are_left_on_request(kafka, start):
+    truncate(with_an_expired_row(kafka, start(kafka, check_retention="false")), KEYLESS)
+    assert histories(kafka) == {2: "c2d2"}
+
+
+def test_events_that_expire_while_the_topic_is_read_back_are_not_passed_over(kafka, start, monkeypatch):
+    (driver := start(kafka)).load(KEYLESS, [(1, 1, "")])
+    records = emptying._records
+    monkeypatch.setattr(emptying, "_records", lambda *given: kafka.trim(given[2]) or records(*given))
+    with pytest.raises(TransientError):
+        truncate(driver, KEYLESS)
+    with pytest.raises(TableError, match="Retention has removed events"):
+        truncate(driver, KEYLESS)
+
+
+def test_events_that_expired_before_the_load_or_while_the_table_was_empty_need_no_delete(kafka, start):
+    kafka.create(topic := f"{kafka.unique}.public.t")
+    kafka.send(topic, b"of an earlier pipeline")
     kafka.trim(topic)
-    truncate(driver, T, insert(2, 2, ""))
-    assert histories(kafka) == {2: "c2d2-"} and "Retention has taken" in caplog.text
+    (driver := start(kafka)).load(KEYLESS, [(1, 1, "")])
+    truncate(driver, KEYLESS)
+    assert histories(kafka) == {1: "r1d1"}
+    kafka.trim(topic)
+    driver.load(KEYLESS, [(2, 2, "")], replace=True)
+    truncate(driver, KEYLESS)
+    assert histories(kafka) == {2: "r2d2"}
+    kafka.trim(topic)
+    truncate(driver, KEYLESS)
+    assert histories(kafka) == {}
 
 
 def test_a_user_who_may_not_read_the_topic_is_told_before_and_fails_only_that_table(kafka, start):

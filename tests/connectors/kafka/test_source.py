@@ -4,7 +4,6 @@ from tests.messages import Mirror, canal, debezium, encoded, framed, hlc, tso, w
 from tests.peers.schema_registry import schema_registry
 from wakeline.connectors.core.errors import PipelineError, SetupError
 from wakeline.connectors.core.positions import Cursor, Point
-from wakeline.connectors.kafka.client import Cluster
 from wakeline.connectors.toolkit.changefeed.merged import resumes_of, token_of
 from wakeline.testing.samples import T, delete, insert
 
@@ -120,21 +119,6 @@ def test_a_trimmed_partition_whose_mark_is_ahead_is_read_again_after_a_restart(k
     assert mirror.finish() == []
     kafka.send("t", encoded(watermark(3)))
     assert mirror.finish() == [("1",)]
-
-
-def test_without_topic_ids_other_records_at_the_stored_offset_stop_a_start(kafka, monkeypatch):
-    monkeypatch.setattr(Cluster, "topic_ids", lambda *_: {})  # as before Kafka 2.8
-    kafka.create("t")
-    send_row(kafka, "t", 1)
-    mirror = Mirror(kafka.address("t"))
-    mirror.finish()
-    kafka.delete("t")
-    kafka.create("t")
-    for number in 7, 8:
-        send_row(kafka, "t", number)
-    with pytest.raises(PipelineError, match="Topic t was made anew"):
-        mirror.restart()
-    assert mirror.rows() == [("1",)]
 
 
 @pytest.mark.parametrize("when", ["running", "stopped", "stopped with a cursor that has only offsets"])
