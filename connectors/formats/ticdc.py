@@ -120,7 +120,7 @@ def _field(shapes: Shapes, name: str, cell: _Cell, known: Column | None) -> Fiel
         return None
     if is_blob and column.kind != Kind.BYTES:
         return column, lambda text: _from_base64(text).decode()
-    return column, reader(column, shapes.options.time_zone(), _from_base64 if is_blob else _from_go_literal)
+    return column, reader(column, shapes.options, _from_base64 if is_blob else _from_go_literal)
 
 
 def _from_base64(text: str) -> bytes:

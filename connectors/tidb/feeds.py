@@ -7,6 +7,7 @@ import re
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -20,7 +21,7 @@ from wakeline.connectors.mysql.source.events import QueryEvent
 from wakeline.connectors.mysql.source.schema_tracker import DdlInterpreter
 from wakeline.connectors.tidb import reselect
 from wakeline.connectors.tidb.options import Options
-from wakeline.connectors.tidb.session import TiDBSession, parse_tso
+from wakeline.connectors.tidb.session import CollectedError, TiDBSession, parse_tso
 from wakeline.connectors.tidb.tracking import TiDBTracker
 from wakeline.connectors.tidb.values import changes_of
 from wakeline.connectors.toolkit.changefeed.events import SortedBatch
@@ -97,19 +98,26 @@ class TiDBFeeds(MessageFeeds):
         self._session.close()
 
     def _relevant(self, rows: pa.Table) -> pa.Table:
-        return batches.without_idle_updates(rows)  # a reorganisation writes them
+        """Leaves out a reorganisation's updates. One that moves a timestamp within a repeated hour looks the same."""
+        if not len(idle := batches.idle_updates(rows)):
+            return rows
+        is_kept = np.ones(len(rows), np.bool_)
+        is_kept[idle] = reselect.have_repeated_hour(
+            rows["row"].take(idle).combine_chunks(), self._options.messages.zone
+        )
+        return rows.filter(is_kept)
 
     def _settled(self, name: catalog.Name, table: Table, changes: pa.Table) -> list[messages.Item]:
         """Reselects the ambiguous values of the changes. If that fails, it reloads the table and returns none."""
         if not (doubtful := reselect.doubts(table, changes, self._options.messages.zone)):
             return [(table.id, changes)]
-        with self._session.working():
-            try:
-                moment = max(self._timeline.horizon(), changes["position"][-1].as_py())
-                return [(table.id, reselect.settle(self._session, table, changes, doubtful, moment))]
-            except (reselect.DoubtfulKeyError, SchemaMovedError, TableError):
+        try:
+            with self._session.working():
+                return [(table.id, reselect.settle(self._session, table, changes, doubtful))]
+        except (reselect.UnsettledError, CollectedError, SchemaMovedError, TableError):
+            with self._session.working():
                 self._tables.capture([name], changes["position"][-1].as_py())
-                return []
+            return []
 
     def _carry_out(self, release: SortedBatch) -> None:
         """Applies a release's DDL to the tracked tables."""

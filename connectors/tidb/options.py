@@ -25,7 +25,8 @@ class Options:
         given = address.parameters
         feed = parse_feed_url(given["feed"]) if "feed" in given else None
         own = replace(address, parameters={name: given[name] for name in _OF_MESSAGES if name in given})
-        chosen = messages.Options.parse(own, defaults={"format": "canal-json"})
+        # The source reads a timestamp of a repeated hour again from its table.
+        chosen = messages.Options.parse(own, defaults={"format": "canal-json", "repeated_hour": "earlier"})
         chosen.time_zone()
         formats = ["canal-json"] + ["ticdc-open"] * (not feed or feed.scheme == "kafka")
         if chosen.format not in formats:

@@ -123,9 +123,9 @@ def _shape(shapes: Shapes, record: FeedRecord, message: _Message, row: Row) -> M
     def make(known: Table | None) -> MessageShape:
         columns = {name: by_name(name, native) for name, native in types.items()}
         columns |= {column.name: column for column in known.columns} if known else {}
-        zone, fields = shapes.options.time_zone(), dict[str, Field].fromkeys(row)
+        fields = dict[str, Field].fromkeys(row)
         for name in columns.keys() & row.keys():
-            fields[name] = columns[name], reader(columns[name], zone, lambda text: text.encode("latin-1"))
+            fields[name] = columns[name], reader(columns[name], shapes.options, lambda text: text.encode("latin-1"))
         return _Shape(shapes, *names, fields, shapes.key_of(table_id(*names), message.pk_names or (), known))
 
     return shapes.get(*names, (message.pk_names, *row, *types.items()), make)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from datetime import tzinfo
 from typing import Any
 
 from wakeline.connectors.core.errors import TableError
 from wakeline.connectors.core.schema import Column, Kind
 from wakeline.connectors.formats.decoding import values
 from wakeline.connectors.formats.decoding.columns import make_column, portable
+from wakeline.connectors.formats.decoding.options import Options
 from wakeline.connectors.formats.decoding.parsing import parse_any
 from wakeline.connectors.formats.decoding.values import Convert
 from wakeline.connectors.formats.mysql.columns import describe
@@ -33,7 +33,7 @@ def by_name(name: str, native: str) -> Column:
     return portable(column)
 
 
-def reader(column: Column, zone: tzinfo | None, to_bytes: Callable[[str], bytes]) -> Convert:
+def reader(column: Column, options: Options, to_bytes: Callable[[str], bytes]) -> Convert:
     match column.kind:
         case Kind.BYTES | Kind.GEOMETRY:
             return lambda value: values.hexed(to_bytes(value))
@@ -46,7 +46,7 @@ def reader(column: Column, zone: tzinfo | None, to_bytes: Callable[[str], bytes]
         case Kind.SET:
             return lambda value: _members(column, int(value)) if _is_number(value) else values.string(value)
         case Kind.INSTANT:
-            return values.instant_in(zone)
+            return values.instant_in(options.time_zone(), takes_earlier=options.repeated_hour == "earlier")
     return values.plain(column)
 
 

@@ -19,6 +19,7 @@ class Options(ConnectorOptions, frozen=True):
     table: str = ""  # the schema.table of messages that name none
     types: str = ""  # the URL of a database whose catalog gives the column types
     zone: str = "UTC"  # the time zone of MySQL's TIMESTAMP values; empty if it is unknown
+    repeated_hour: Literal["fail", "earlier"] = "fail"  # for a TIMESTAMP that stands for two instants in that zone
     gaps: Literal["fail", "accept"] = "fail"  # what to do when rows have changed in a way that no message describes
     keyless: str = ""  # globs on the tables that have no key, joined by commas
     feeds: Literal["folders", "files"] = "folders"  # the unit that is read in order, and may grow at its end

@@ -76,23 +76,30 @@ def moment(when: datetime) -> str:
     return text.rstrip("0") if when.microsecond else text
 
 
-def instant(value: Any, zone: tzinfo | None = UTC) -> str:
+def instant(value: Any, zone: tzinfo | None = UTC, takes_earlier: bool = False) -> str:
     """Converts a timestamp to UTC. One that Python's calendar cannot hold is passed on for the sink to judge."""
     try:
         when = datetime.fromisoformat(string(value))
         if not (when.tzinfo or zone):
             remedy = "Add the zone of the machine that wrote the messages to source.url, as in zone=UTC."
             raise SetupError("A TIMESTAMP value does not say its time zone", remedy)
-        return moment((when if when.tzinfo else when.replace(tzinfo=zone)).astimezone(UTC)) + "+00"
+        if not when.tzinfo:
+            when = when.replace(tzinfo=zone)
+            if not takes_earlier and when.timestamp() < when.replace(fold=1).timestamp():
+                raise SetupError(
+                    f"A TIMESTAMP value lies in an hour that {zone} repeats, so it stands for two instants",
+                    "Have the messages written in UTC. To take the first, add repeated_hour=earlier to source.url.",
+                )
+        return moment(when.astimezone(UTC)) + "+00"
     except (ValueError, OverflowError):
         if value.endswith("infinity") or _ZONED.search(value):
             return str(value.replace("T", " ").replace("Z", "+00"))
         return f"{value}+00"
 
 
-def instant_in(zone: tzinfo | None) -> Convert:
+def instant_in(zone: tzinfo | None, takes_earlier: bool = False) -> Convert:
     """Returns the converter of timestamps that are in this zone unless they name one."""
-    return compiled(Form.INSTANT, zone is UTC)(lambda value: instant(value, zone))
+    return compiled(Form.INSTANT, zone is UTC)(lambda value: instant(value, zone, takes_earlier))
 
 
 def array(item: Convert) -> Convert:

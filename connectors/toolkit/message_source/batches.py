@@ -42,16 +42,14 @@ def with_keys(rows: pa.Table, shapes: Sequence[Table]) -> pa.Table:
     return rows.append_column("key", pc.binary_join_element_wise(*parts, ":", null_handling="skip"))
 
 
-def without_idle_updates(rows: pa.Table) -> pa.Table:
-    """Leaves out the gathered updates whose old row equals the new one."""
+def idle_updates(rows: pa.Table) -> np.ndarray:
+    """Returns the indices of the gathered updates whose old row equals the new one."""
     updates = np.flatnonzero((rows["op"].to_numpy() == Op.UPDATE) & rows["before"].is_valid().to_numpy())
     if not len(updates):
-        return rows
+        return updates
     new, old = (rows[side].take(updates).combine_chunks() for side in ("row", "before"))
     is_same = pc.coalesce(pc.equal(new.values, old.values), pc.and_(new.values.is_null(), old.values.is_null()))
-    is_kept = np.ones(len(rows), np.bool_)
-    is_kept[updates] = ~np.logical_and.reduceat(is_same.to_numpy(zero_copy_only=False), new.offsets.to_numpy()[:-1])
-    return rows if is_kept.all() else rows.filter(is_kept)
+    return updates[np.logical_and.reduceat(is_same.to_numpy(zero_copy_only=False), new.offsets.to_numpy()[:-1])]
 
 
 def as_positions(numbers: np.ndarray, counters: np.ndarray | None = None) -> pa.Array:

@@ -151,6 +151,16 @@ def test_a_timestamp_without_a_zone_waits_for_the_url_to_name_one(kafka):
     assert mirror.finish() == [("1", "2024-02-29 03:00:00+00")]
 
 
+def test_a_timestamp_in_the_hour_that_repeats_is_not_guessed(kafka):
+    kafka.create(topic := kafka.unique)
+    row, types = {"id": "1", "at": "2024-10-27 02:30:00"}, {"id": "int", "at": "timestamp"}
+    kafka.send(topic, encoded(canal("INSERT", row, types=types)))
+    paris = {"format": "canal-json", "zone": "Europe/Paris"}
+    with pytest.raises(SetupError, match=r"two instants.*repeated_hour=earlier"):
+        Mirror(kafka.address(topic, **paris)).finish()
+    assert Mirror(kafka.address(topic, repeated_hour="earlier", **paris)).finish() == [("1", "2024-10-27 00:30:00+00")]
+
+
 def test_avro_is_read_by_the_registry_and_a_record_that_is_none_is_named(kafka, start):
     topic = f"{kafka.unique}.public.t"
     with schema_registry() as registry:

@@ -162,6 +162,51 @@ def test_a_timestamp_needs_the_zone_of_ticdc_and_is_right_in_the_hour_that_repea
     assert [row[-1] for row in witness.rows()] == [f"{text}+00" for text in stored] and len(witness.changes) == 4
 
 
+EARLIER, LATER = "2024-10-27 00:30:00", "2024-10-27 01:30:00"  # both are 02:30 in Paris
+
+
+@contextlib.contextmanager
+def in_paris(folder):
+    """Yields a cluster whose TiCDC is not at UTC, with a follower that has loaded two rows and is stopped."""
+    with cluster_with("timestamp", "Europe/Paris", folder=folder) as (database, witness):
+        database.parameters["zone"] = "Europe/Paris"
+        witness.settings = dataclasses.replace(witness.settings, address=database.address, before_images=True)
+        write(database, LATER, LATER)
+        witness.start().catch_up().stop()
+        witness.events.clear()
+        yield database, witness
+
+
+def test_each_version_of_a_row_has_its_own_instant_of_the_hour_that_repeats(tmp_path):
+    with in_paris(tmp_path / "feed") as (database, witness):
+        for value in EARLIER, LATER, LATER, "2025-01-01 00:00:00":  # in the messages, only the last is a change
+            write(database, value)
+        write(database, LATER, first=2)
+        database.commit([("t", 1, None), ("t", 2, None)])
+        witness.start().catch_up()
+    versions = [(each["row"]["id"], (each["before"] or {}).get("v"), each["row"]["v"]) for each in witness.changes]
+    earlier, later = f"{EARLIER}+00", f"{LATER}+00"
+    assert sorted(versions, key=lambda version: version[0]) == [
+        ("0", later, earlier),
+        ("0", earlier, later),
+        ("0", later, "2025-01-01 00:00:00+00"),
+        ("1", None, later),
+        ("2", None, later),
+        ("2", None, later),
+    ]
+    assert not witness.events
+
+
+def test_a_table_is_loaded_again_if_the_version_of_an_ambiguous_timestamp_is_collected(tmp_path):
+    with in_paris(tmp_path / "feed") as (database, witness):
+        write(database, EARLIER)
+        write(database, "2025-01-01 00:00:00", first=1)
+        database.collect_garbage()
+        witness.start().catch_up()
+    assert [type(event) for _, event in witness.events] == [Captured]
+    assert [row[-1] for row in witness.rows()] == [f"{EARLIER}+00", "2025-01-01 00:00:00+00"]
+
+
 def test_a_sink_on_any_node_of_the_cluster_is_known(tmp_path):
     def location(port, schema):
         with connect(Address("mysql", "127.0.0.1", port, "root")) as connection:
