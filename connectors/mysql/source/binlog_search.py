@@ -49,6 +49,7 @@ class LoggedTransaction:
     statements: list[events.QueryEvent] = field(default_factory=list)  # those that may be DDL
     prepares: str | None = None
     finishes: str | None = None
+    commits: bool = False  # whether it finishes that XA transaction with a commit
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,7 @@ def _note(transaction: LoggedTransaction, kind: int, body: bytes) -> None:
         if query.text == b"BEGIN":
             transaction.grouped = True
         elif query.text.startswith((b"XA COMMIT ", b"XA ROLLBACK ")):
-            transaction.finishes = events.xa_name(query.text)
+            transaction.finishes, transaction.commits = events.xa_name(query.text), query.text.startswith(b"XA COMMIT ")
         elif not _WITHOUT_DDL.match(query.text):
             transaction.statements.append(query)
 

@@ -160,7 +160,8 @@ def _await_xa_commits(session: Session) -> set[str]:
     prepared = _await_xa_ends(session, xa_commits.listed(session), _XA_SECONDS_BEFORE_SEARCH)
     if prepared and (stuck := _await_xa_ends(session, xa_commits.committing(session, prepared), _TIMEOUT)):
         raise TransientError(
-            f"The binlog has a commit of the XA transaction {min(stuck)}, but the server still lists it as prepared",
+            f"The server lists the XA transaction {min(stuck)} as prepared, but the binlog has its commit, "
+            "or no longer has the file that would show one",
             "Have its transaction manager end it. If the server crashed during that commit, run XA COMMIT again.",
         )
     return prepared

@@ -8,13 +8,13 @@ A crash in between leaves the transaction in that state until someone commits it
 from __future__ import annotations
 
 import contextlib
+from itertools import takewhile
 
 from wakeline.connectors.core.errors import PipelineError
-from wakeline.connectors.mysql.event_types import QUERY, ROTATE, XA_PREPARE
 from wakeline.connectors.mysql.pymysql_adapter import undecoded
 from wakeline.connectors.mysql.source import events
-from wakeline.connectors.mysql.source.binlog_client import read_from
-from wakeline.connectors.mysql.source.offset import FIRST_OFFSET, Offset, Place, file_number
+from wakeline.connectors.mysql.source.binlog_search import walk
+from wakeline.connectors.mysql.source.offset import FIRST_OFFSET, GtidSet, Offset, Place, file_number
 from wakeline.connectors.mysql.source.session import Session
 
 # For each log, a place before which every XA commit is visible. It is kept for the process, since each of Spark's tasks
@@ -30,15 +30,15 @@ def listed(session: Session) -> set[str]:
 
 
 def committing(session: Session, names: set[str]) -> set[str]:
-    """Returns those of the listed transactions whose commit is logged, and may not be visible yet.
+    """Returns those of the listed transactions whose commit may be logged, and not be visible yet.
 
-    A name can be used again once its transaction has ended, so its last event decides.
+    A name can be used again once its transaction has ended, so its last event decides. If that event could lie in a
+    file that has expired, the name is returned too.
     """
     known = _visible_before.get(_log_key(session, session.origin)) if session.origin else None
+    oldest = file_number(known[0]) if known else 1  # the first file that could hold such a commit
     found: set[str] = set()
     for file in reversed(session.log_files()):
-        if not names or (known and file_number(file) < file_number(known[0])):
-            break
         try:
             last = _last_events(session, known if known and known[0] == file else (file, FIRST_OFFSET), names)
         except PipelineError:
@@ -47,7 +47,9 @@ def committing(session: Session, names: set[str]) -> set[str]:
             break  # it has expired or was deleted by hand, which need be no loss to the log reader
         found |= {name for name, is_commit in last.items() if is_commit}
         names = (names - last.keys()) & listed(session)
-    return found
+        if not names or file_number(file) <= oldest:
+            return found
+    return found | names
 
 
 def note_visible(session: Session, place: Place) -> None:
@@ -62,18 +64,11 @@ def _log_key(session: Session, origin: Offset) -> tuple[str, int, int]:
 
 
 def _last_events(session: Session, start: Place, names: set[str]) -> dict[str, bool]:
-    """Returns, for each name that the rest of a file prepares or commits, whether the last such event is a commit."""
+    """Returns, for each name that the rest of a file prepares or ends, whether the last such event is a commit."""
     last: dict[str, bool] = {}
-    with contextlib.closing(read_from(session, start)) as log:
-        for kind, body, _, _ in log:
-            if kind == XA_PREPARE:
-                name, is_commit = events.parse_xa_prepare(body)[0], False
-            elif kind == QUERY and (text := events.parse_query(kind, body).text).startswith(b"XA COMMIT "):
-                name, is_commit = events.xa_name(text), True
-            elif kind == ROTATE and body[8:].decode() != start[0]:
-                break
-            else:
-                continue
-            if name in names:
-                last[name] = is_commit
+    reached = Offset("", 0, *start, 0, GtidSet())
+    with contextlib.closing(walk(session, reached)) as transactions:
+        for transaction in takewhile(lambda _: reached.file == start[0], transactions):
+            if (name := transaction.prepares or transaction.finishes) and name in names:
+                last[name] = transaction.commits
     return last

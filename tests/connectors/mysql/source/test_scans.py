@@ -1,6 +1,7 @@
 import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -9,7 +10,7 @@ from tests.databases import eventually
 from wakeline.connectors.core.changes import make_rows
 from wakeline.connectors.core.errors import SchemaMovedError, TableError, TransientError
 from wakeline.connectors.core.positions import KeyRange
-from wakeline.connectors.mysql.source import watermarks, xa_commits
+from wakeline.connectors.mysql.source import binlog_search, watermarks
 from wakeline.connectors.mysql.source.offset import FIRST_OFFSET
 from wakeline.connectors.mysql.source.session import Session
 
@@ -154,7 +155,8 @@ def xa_insert(xid, key):
     return f"XA START {xid}", f"INSERT INTO t VALUES ({key})", f"XA END {xid}", f"XA PREPARE {xid}"
 
 
-def test_a_scan_of_mariadb_waits_for_an_xa_commit_that_is_logged_but_not_visible(database, monkeypatch):
+@pytest.mark.parametrize("file", ["kept", "purged", "deleted by hand"])
+def test_a_scan_of_mariadb_waits_for_an_xa_commit_that_is_logged_but_not_visible(database, monkeypatch, file):
     db, xid = database("mariadb", private=True, options=["--innodb-flush-log-at-trx-commit=1"]), "x'00ff27', 'b', 7"
     db.sql("CREATE TABLE t (id int PRIMARY KEY)")
     with db.connect() as slow, db.connect() as idle, ThreadPoolExecutor() as threads:
@@ -169,10 +171,17 @@ def test_a_scan_of_mariadb_waits_for_an_xa_commit_that_is_logged_but_not_visible
         finally:
             db.server.kill()  # which leaves the commit unfinished for as long as the test needs
     db.server.start()
+    [(folder,)], [(newest, *_)] = db.sql("SELECT @@datadir"), db.sql("SHOW MASTER STATUS")
+    if file == "purged":
+        eventually(lambda: db.sql(f"PURGE BINARY LOGS TO '{newest}'") or len(db.sql("SHOW BINARY LOGS")) == 1)
+    elif file == "deleted by hand":
+        Path(folder, before[0][0]).unlink()
+    if file != "kept":
+        db.sql("XA ROLLBACK 'idle'")  # nothing would show any more that it has no commit
     monkeypatch.setattr(watermarks, "_TIMEOUT", 0.1)
     with contextlib.closing(make_source(db, address=reader_address(db))) as source:
         [table] = source.tables()
-        with pytest.raises(TransientError, match="XA transaction x'00ff27',x'62',7, but"):
+        with pytest.raises(TransientError, match="XA transaction x'00ff27',x'62',7 as prepared, but"):
             read_all(source, table)
         db.sql(f"XA COMMIT {xid}")
         monkeypatch.undo()
@@ -180,9 +189,9 @@ def test_a_scan_of_mariadb_waits_for_an_xa_commit_that_is_logged_but_not_visible
 
 
 def test_xa_transactions_that_stay_prepared_on_mariadb_neither_stop_scans_nor_repeat_the_search(database, monkeypatch):
-    db, searched, read_from = database("mariadb", private=True), [], xa_commits.read_from
+    db, searched, read_from = database("mariadb", private=True), [], binlog_search.read_from
     db.sql("CREATE TABLE t (id int PRIMARY KEY)")
-    monkeypatch.setattr(xa_commits, "read_from", lambda *given: searched.append(given[1]) or read_from(*given))
+    monkeypatch.setattr(binlog_search, "read_from", lambda *given: searched.append(given[1]) or read_from(*given))
     with db.connect() as reused, db.connect() as unlogged, contextlib.closing(make_source(db)) as first:
         [table], origin = first.tables(), first.pin()
         run(reused, *xa_insert("'a'", 1), "XA COMMIT 'a'", *xa_insert("'a'", 2))
@@ -194,10 +203,8 @@ def test_xa_transactions_that_stay_prepared_on_mariadb_neither_stop_scans_nor_re
             with contextlib.closing(make_source(db, origin=origin)) as source:
                 assert read_all(source, table)[1] == [{"id": "1"}]
         assert searched and all(file == newest and offset > FIRST_OFFSET for file, offset in searched)
-        # A source that knows nothing yet searches every file. One that was deleted by hand is listed as empty.
-        log_files = Session.log_files
-        monkeypatch.setattr(Session, "log_files", lambda session: {"binlog.000000": 0} | log_files(session))
-        assert read_all(first, table)[1] == [{"id": "1"}] and ("binlog.000000", FIRST_OFFSET) in searched
+        # A source that knows nothing yet searches every file.
+        assert read_all(first, table)[1] == [{"id": "1"}] and ("binlog.000001", FIRST_OFFSET) in searched
         # The place that was reached on one server means nothing on another.
         searched.clear()
         db.sql("SET GLOBAL server_id = 4242")
