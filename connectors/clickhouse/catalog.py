@@ -6,14 +6,15 @@ import re
 from dataclasses import dataclass
 
 from wakeline.connectors.clickhouse import layout
-from wakeline.connectors.clickhouse.connection import Connection, literal
-from wakeline.connectors.clickhouse.layout import DELETED, MARK, OWN_TYPES, ROW, VERSION
+from wakeline.connectors.clickhouse.connection import Connection, literal, quote
+from wakeline.connectors.clickhouse.layout import DELETED, DURABLE, MARK, OWN_TYPES, ROW, VERSION
 from wakeline.connectors.core.errors import TableError
 from wakeline.connectors.core.schema import Table
 from wakeline.connectors.toolkit.sql_sink.dialect import TableDescription
 
 HERE = "database = currentDatabase()"
 _ENGINE = re.compile(rf"(Replicated|Shared)?ReplacingMergeTree\(('(?:[^'\\]|\\.)*', )*{VERSION}, {DELETED}\)")
+_FSYNCS = [re.compile(rf"\b{name} = (1|true)\b") for name in ("fsync_after_insert", "fsync_part_directory")]
 _TOKEN = re.compile(r"(?s)`(?:[^`\\]|\\.)*`|'(?:[^'\\]|\\.)*'|[(),]|[^`'(),]+")
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f"}
 
@@ -44,6 +45,10 @@ def describe(connection: Connection, table: Table) -> StoredTable | None:
     if not _ENGINE.match(engine) or any(types.get(own, kind) != kind for own, kind in OWN_TYPES.items()):
         remedy = f"Drop it, or give it ReplacingMergeTree({VERSION}, {DELETED}), with a UInt64 and a UInt8."
         raise TableError(f"The sink's table {name} does not keep versions as Wakeline writes them", remedy)
+    # A shared engine keeps its parts in object storage.
+    if not engine.startswith("Shared") and not all(setting.search(engine) for setting in _FSYNCS):
+        cause = f"The sink's table {name} does not sync its inserts to disk, so a power cut could lose committed rows"
+        raise TableError(cause, f"Run: ALTER TABLE {quote(name)} MODIFY SETTING {DURABLE}")
     order, placing = _terms(sorting_key or "tuple()"), tuple(column for column, _, places in described if places)
     # Rows that sort alike would replace each other. A delete must also be able to say where its row is.
     unknown = [column for column in placing if column not in {*table.names, *layout.identity(table)}]

@@ -19,6 +19,7 @@ soak = pytest.mark.soak
 OWN = "_wakeline_version UInt64, _wakeline_deleted UInt8"
 COLUMNS = f"id Int64, v Nullable(Int64), s LowCardinality(Nullable(String)), {OWN}"
 ENGINE = "ENGINE = ReplacingMergeTree(_wakeline_version, _wakeline_deleted)"
+SYNCED = "SETTINGS fsync_after_insert = 1, fsync_part_directory = 1"
 DAYS = table_of(T.columns[0], Column("day", Kind.DATE, "date"), integer("v"), text("s"))
 
 
@@ -103,24 +104,35 @@ def test_a_table_with_the_name_of_the_view_is_left_alone(driver, clickhouse):
 @soak
 @pytest.mark.parametrize("order", ["v", "(v, id % 2)", "tuple()", "(id, extra)", "id PARTITION BY _wakeline_deleted"])
 def test_an_order_under_which_rows_would_merge_or_stay_is_refused(driver, clickhouse, order):
-    settings = "SETTINGS allow_nullable_key = 1"
+    settings = f"{SYNCED}, allow_nullable_key = 1"
     clickhouse.sql(f"CREATE TABLE t__versions ({COLUMNS}, extra Int8) {ENGINE} ORDER BY {order} {settings}")
     for mode in {}, {"replace": True}, {"merge": True}:
         with pytest.raises(TableError, match=r"has the key|id in its ORDER BY"):
             driver.begin(T, **mode)
 
 
+@pytest.mark.parametrize("settings", ["", "SETTINGS fsync_after_insert = 1, fsync_part_directory = 0"])
+def test_a_table_that_a_power_cut_could_lose_rows_of_is_refused_with_the_remedy(driver, clickhouse, settings):
+    clickhouse.sql(f"CREATE TABLE t__versions ({COLUMNS}) {ENGINE} ORDER BY id {settings}")
+    assert "power cut" in problems(driver, T)
+    with pytest.raises(TableError, match="power cut") as refusal:
+        driver.begin(T)
+    clickhouse.sql(refusal.value.remedy.removeprefix("Run: "))
+    driver.load(T, TWO_ROWS)
+    driver.assert_holds(T, TWO_ROWS)
+
+
 @soak
 def test_a_replicated_engine_passes_the_check(driver, clickhouse):
     """chdb can make such a table, and cannot write to it."""
     engine = f"ReplicatedReplacingMergeTree('/{clickhouse.name}/t', 'one', _wakeline_version, _wakeline_deleted)"
-    clickhouse.sql(f"CREATE TABLE t__versions ({COLUMNS}) ENGINE = {engine} ORDER BY id")
+    clickhouse.sql(f"CREATE TABLE t__versions ({COLUMNS}) ENGINE = {engine} ORDER BY id {SYNCED}")
     assert driver.sink.check([T]) == []
 
 
 @soak
 def test_a_table_of_the_user_stays_theirs(driver, clickhouse):
-    clickhouse.sql(f"CREATE TABLE t__versions ({COLUMNS}, theirs Int8 DEFAULT 7) {ENGINE} ORDER BY id")
+    clickhouse.sql(f"CREATE TABLE t__versions ({COLUMNS}, theirs Int8 DEFAULT 7) {ENGINE} ORDER BY id {SYNCED}")
     made = about(clickhouse, "uuid")
     driver.load(T, TWO_ROWS)
     driver.apply(T, update(1, 11, ABSENT))
