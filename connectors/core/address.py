@@ -43,6 +43,7 @@ class Address:
     location: str = ""  # all between :// and ?, if there is no login: a folder, or a bucket and prefix
     parameters: dict[str, str] = field(default_factory=dict, repr=False)
     password_source: PasswordFile | PasswordCommand | None = field(default=None, repr=False)
+    target: str = field(default="", repr=False, compare=False)  # the path and the query, just as they were written
 
     @classmethod
     def parse(cls, url: str) -> Address:
@@ -72,7 +73,8 @@ class Address:
         shown = [path, *(value for name, value in parameters.items() if not _may_hold_secret(name, value))]
         if scheme not in ("http", "https") and any(map(_MISPLACED_SECRET.search, shown)):
             raise SetupError(f"The {scheme}:// URL is malformed", _PARAMETERS)
-        return cls(scheme, host, port, *login, path[1:], host + path, parameters)
+        target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+        return cls(scheme, host, port, *login, path[1:], host + path, parameters, target=target)
 
     def for_login(self) -> Address:
         """Returns the address with the password as it is now. Call it for each new connection."""

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, ClassVar
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, unquote_plus
 
 from msgspec import Meta, structs
 
@@ -38,18 +38,18 @@ class WebhookSink(EventSink):
 
     def __init__(self, settings: SinkSettings) -> None:
         super().__init__(settings)
-        address = settings.address
         self._options = options = _Options.parse(options=settings.options, strict=False)  # `check` reports the rest
         self.batch_rows, self._batch_bytes = options.batch_rows, options.batch_bytes
         self._keys = [] if options.secret is None else signing.read_keys(options.secret)
-        query = f"?{urlencode(address.parameters, quote_via=quote)}" if address.parameters else ""
-        self._target = "/" + quote(address.path, safe="/!$&'()*+,;=:@") + query
+        self._target = quote(settings.address.target, safe="%/?!$&'()*+,;=:@")
 
     @cached_property
     def _client(self) -> HttpClient:
         address = self.settings.address
         # Many services put their token in the path or the query, so errors show neither.
-        secrets = [address.path, *address.path.split("/"), *address.parameters.values()]
+        path, _, query = self._target.partition("?")
+        sent = [*path.split("/"), *(parameter.split("=", 1)[-1] for parameter in query.split("&"))]
+        secrets = [address.path, *address.path.split("/"), *sent, *map(unquote_plus, sent)]
         return HttpClient(address, self._options, secrets=secrets)
 
     def check(self, tables: Sequence[Table]) -> list[Finding]:

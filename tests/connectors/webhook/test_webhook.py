@@ -125,6 +125,16 @@ def test_refused_and_oversized_rows_become_dead_letters(driver, receiver):
     assert max(len(request.body) for request in receiver.requests) < 10_000
 
 
+def test_the_path_and_the_query_are_sent_as_they_were_written(receiver):
+    written = "/in/group%2Fproject/é?tag=a&tag=b&empty=&flag&sig=first%2Btoken&sig=second+token"
+    receiver.answer = lambda request: (403, {}, f"{request.target} first+token".encode())
+    url = f"http://127.0.0.1:{receiver.port}{written}"
+    with contextlib.closing(Driver(Target(url))) as driver, pytest.raises(SetupError, match="403") as raised:
+        driver.apply(T, insert(1, 10, "a"))
+    assert [request.target for request in receiver.requests] == [written.replace("é", "%C3%A9")]
+    assert "token" not in str(raised.value)
+
+
 def test_no_error_shows_a_secret(receiver):
     url = f"http://user:pass-word@127.0.0.1:{receiver.port}/in/path-token?key=query-token"
     receiver.answer = lambda request: (403, {}, f"{request.target} {request.headers['authorization']}".encode())
