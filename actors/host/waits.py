@@ -17,10 +17,12 @@ from wakeline.connectors.core.errors import TransientError
 from wakeline.connectors.core.waiting import reporting_waits
 
 LOCK_HINT = "Look for a lock there."
+_SPLIT_HINT = "Look for a lock at either end, unless this is a large table without a key."
+_SPLIT_SECONDS = 60  # a healthy split can be overdue, but seldom takes this long
 _MOST_NAMED = 3
 
 
-def _describe(work: Work) -> tuple[str, str]:
+def _describe(work: Work, seconds: float) -> tuple[str, str]:
     """Returns what completes "waiting for", and a hint. Both are empty if the status explains a delay otherwise."""
     match work:
         case commits.Commit(steps):
@@ -37,7 +39,7 @@ def _describe(work: Work) -> tuple[str, str]:
             return f"the source to give the size of {_named(job.table.id for job in jobs)}", LOCK_HINT
         case enumerator.Assign(splits):
             tables = _named(job.table.id for job, _ in splits)
-            return f"a split of {tables} to be copied, which a lock at either end would hold up", ""
+            return f"a split of {tables} to be copied", _SPLIT_HINT if seconds > _SPLIT_SECONDS else ""
         case log_reader.Read() | log_reader.Mark() | log_reader.Release() | log_reader.KeepAlive():
             return "the source to answer the reader of its log", ""
     return "", ""
@@ -56,7 +58,8 @@ class _Step(NamedTuple):
     reason: str = ""  # that a connector has given
 
     def waiting(self) -> Waiting:
-        what, hint = (self.work, self.hint) if isinstance(self.work, str) else _describe(self.work)
+        seconds = time.time() - self.since
+        what, hint = (self.work, self.hint) if isinstance(self.work, str) else _describe(self.work, seconds)
         return Waiting(what or "a connector" * bool(self.reason), self.since, self.reason or hint, bool(self.reason))
 
 

@@ -5,11 +5,13 @@ from types import SimpleNamespace
 import pytest
 
 from tests.databases import eventually
-from wakeline.actors.host import monitors
+from wakeline.actors.host import monitors, waits
 from wakeline.actors.host.waits import WorkUnderWay
+from wakeline.actors.protocol.enumerator import Assign
 from wakeline.actors.state import status
 from wakeline.connectors.core.errors import TransientError
 from wakeline.sdk import wait_until
+from wakeline.testing.samples import T
 
 HELD = TransientError("The file is open in process 7", "Close it.")
 
@@ -26,6 +28,17 @@ def test_only_work_that_takes_long_is_named(monkeypatch):
         monkeypatch.setattr(status, "WAITING_SECONDS", -1)
         assert said(under_way) == [("the sink", "Look there.")]
     assert said(under_way) == []
+
+
+@pytest.mark.parametrize(("seconds", "trouble"), [(30, None), (90, status.Trouble("held up", "wait"))])
+def test_a_split_that_takes_over_a_minute_holds_the_pipeline_up(monkeypatch, seconds, trouble):
+    under_way, now = WorkUnderWay(), [0.0]
+    monkeypatch.setattr(waits, "time", SimpleNamespace(time=lambda: now[0]))
+    with under_way.doing(Assign(((SimpleNamespace(table=T), None),))):
+        now[0] = seconds
+        [wait] = under_way.overdue()
+    assert wait.what == "a split of public.t to be copied"
+    assert status.Status("shop", "running", waiting=(wait,)).trouble == trouble
 
 
 def test_a_connectors_reason_shows_at_once_and_for_as_long_as_it_waits(monkeypatch):
