@@ -65,7 +65,7 @@ class Kafka:
         _done(self.admin.delete_topics([topic]))
         eventually(lambda: topic not in self.topics(), "the topic to go")
         vars(self).pop("_producer", None)
-        self._close_consumers()  # they remember where the old topic began
+        self._close_consumers()
 
     def configure(self, topic, settings):
         setting = admin.AlterConfigOpType.SET
@@ -77,9 +77,10 @@ class Kafka:
         [found] = _done(self.admin.describe_configs([admin.ConfigResource("topic", topic)]))
         return {name: entry.value for name, entry in found.items()}
 
-    def trim(self, topic, partition=0):
-        """Deletes all records that the partition has, as retention would."""
-        _done(self.admin.delete_records([TopicPartition(topic, partition, OFFSET_END)]))
+    def trim(self, topic, partition=0, before=OFFSET_END):
+        """Deletes the partition's records, by default all, as retention would."""
+        _done(self.admin.delete_records([TopicPartition(topic, partition, before)]))
+        self._close_consumers()
 
     def add_user(self, name):
         scram = admin.ScramCredentialInfo(admin.ScramMechanism.SCRAM_SHA_512, 4096)
@@ -161,6 +162,7 @@ class Kafka:
         self.admin = self._producer = None
 
     def _close_consumers(self):
+        """They remember where a partition began."""
         for name in {"_consumer", "_uncommitted"} & vars(self).keys():
             vars(self).pop(name).close()
 

@@ -26,6 +26,7 @@ class StoredTable(TableDescription):
     id: str
     comment: str
     placing: tuple[str, ...]  # the columns that the sort order and the partitions depend on
+    is_durable: bool  # whether an insert that has returned survives a power cut
 
     @property
     def is_ours(self) -> bool:
@@ -45,17 +46,21 @@ def describe(connection: Connection, table: Table) -> StoredTable | None:
     if not _ENGINE.match(engine) or any(types.get(own, kind) != kind for own, kind in OWN_TYPES.items()):
         remedy = f"Drop it, or give it ReplacingMergeTree({VERSION}, {DELETED}), with a UInt64 and a UInt8."
         raise TableError(f"The sink's table {name} does not keep versions as Wakeline writes them", remedy)
-    # A shared engine keeps its parts in object storage.
-    if not engine.startswith("Shared") and not all(setting.search(engine) for setting in _FSYNCS):
-        cause = f"The sink's table {name} does not sync its inserts to disk, so a power cut could lose committed rows"
-        raise TableError(cause, f"Run: ALTER TABLE {quote(name)} MODIFY SETTING {DURABLE}")
     order, placing = _terms(sorting_key or "tuple()"), tuple(column for column, _, places in described if places)
     # Rows that sort alike would replace each other. A delete must also be able to say where its row is.
     unknown = [column for column in placing if column not in {*table.names, *layout.identity(table)}]
     fits = set(layout.identity(table)) <= set(order) and not unknown
     key = table.key if fits else tuple(dict.fromkeys([*order, *unknown]))
     own = {column: kind for column, kind in types.items() if column not in (VERSION, DELETED, ROW)}
-    return StoredTable(own, key, table_id, comment, placing)
+    # A shared engine keeps its parts in object storage.
+    is_durable = engine.startswith("Shared") or all(setting.search(engine) for setting in _FSYNCS)
+    return StoredTable(own, key, table_id, comment, placing, is_durable)
+
+
+def not_durable(table: Table) -> TableError:
+    name = layout.stored_name(table)
+    cause = f"The sink's table {name} does not sync its inserts to disk, so a power cut could lose committed rows"
+    return TableError(cause, f"Run: ALTER TABLE {quote(name)} MODIFY SETTING {DURABLE}")
 
 
 def require_free_view(connection: Connection, table: Table) -> None:

@@ -191,9 +191,11 @@ class ClickHouseDialect(JournalDialect):
         )
 
     def _stored(self, table: Table) -> StoredTable:
-        if stored := self.describe(table):
-            return stored
-        raise damage_error(table, DROPPED)
+        if not (stored := self.describe(table)):
+            raise damage_error(table, DROPPED)
+        if not stored.is_durable:
+            raise catalog.not_durable(table)
+        return stored
 
     def _settled(self, table: Table, commit: Commit) -> StoredTable:
         evolution.cancel_alterations(self.connection, table, commit)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import ClassVar
 
 from wakeline.connectors.clickhouse import catalog, layout
-from wakeline.connectors.clickhouse.connection import Options
+from wakeline.connectors.clickhouse.connection import Connection, Options
 from wakeline.connectors.clickhouse.dialect import ClickHouseDialect
 from wakeline.connectors.core.errors import TableError, WakelineError
 from wakeline.connectors.core.findings import Finding
@@ -60,8 +61,18 @@ class ClickHouseSink(JournalSink):
                     catalog.require_free_view(connection, table)
             except TableError as error:
                 yield Finding(error.cause, error.remedy)
+            yield from _durability_findings(connection, table)
         yield from super()._findings(tables)
 
     def _failure_finding(self, error: WakelineError) -> Finding:
         remedy = "Check the URL's host, HTTP port, login and database, and whether the server expects TLS."
         return Finding(error.cause, error.remedy or remedy)
+
+
+def _durability_findings(connection: Connection, table: Table) -> Iterator[Finding]:
+    stored = None
+    with suppress(TableError):  # the general checks report a wrong engine
+        stored = catalog.describe(connection, table)
+    if stored and not stored.is_durable:
+        error = catalog.not_durable(table)
+        yield Finding(error.cause, error.remedy)

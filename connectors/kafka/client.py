@@ -190,7 +190,8 @@ class Cluster:
                 raise SetupError(
                     f"The brokers at {self.address} give topic {topic} no id, so records would be lost unnoticed "
                     "if it were deleted and created again",
-                    "Use Kafka 2.8 or later. If no one will recreate a topic, add check_topic_ids=false to the URL.",
+                    "Use Kafka 2.8 or later. If no one will recreate a topic, give the kafka:// URL itself "
+                    "the parameter check_topic_ids=false.",
                 )
         return ids
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Sequence
 from functools import cached_property
@@ -24,6 +25,7 @@ from wakeline.connectors.webhook import signing
 
 _BAD_PAYLOAD_STATUSES = (400, 413, 422)
 _MAX_RESPONSE_BYTES = 1 << 16
+_BARE_PERCENT = re.compile("%(?![0-9A-Fa-f]{2})")  # for one of these, urllib3 would escape every other % too
 
 
 class _Options(HttpOptions, frozen=True):
@@ -41,7 +43,7 @@ class WebhookSink(EventSink):
         self._options = options = _Options.parse(options=settings.options, strict=False)  # `check` reports the rest
         self.batch_rows, self._batch_bytes = options.batch_rows, options.batch_bytes
         self._keys = [] if options.secret is None else signing.read_keys(options.secret)
-        self._target = quote(settings.address.target, safe="%/?!$&'()*+,;=:@")
+        self._target = quote(_BARE_PERCENT.sub("%25", settings.address.target), safe="%/?!$&'()*+,;=:@")
 
     @cached_property
     def _client(self) -> HttpClient:

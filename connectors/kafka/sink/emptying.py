@@ -97,8 +97,9 @@ def _replay_topic(session: Session, topic: str, since: list[int], rows: LiveRows
         if needs_all and any(first > start for first, start in zip(firsts, since, strict=True)):
             raise TableError(
                 f"Retention has removed events from topic {topic}, so their rows cannot be deleted from its consumers",
-                "Delete the topic, empty the consumers' copies, and resume the table, which loads it again. "
-                "To leave those rows with the consumers, set the sink's option check_retention to false.",
+                "To leave those rows with the consumers, set the sink's option check_retention to false. "
+                "If the source is a database, you can instead delete the topic, empty the consumers' copies, "
+                "and resume the table, which loads it again.",
             )
         for record in chain(
             _records(cluster, committed, topic, list(map(max, firsts, since)), stable),

@@ -47,15 +47,13 @@ class KafkaTransaction:
         if occupied and not (replace or load.merge):
             cause = f"Topic {encoder.topic} already has events of {table.id}"
             raise TableError(cause, "Set sink.existing to replace or merge, or choose another topic_prefix.")
-        is_new = not self._session.topics.partitions(encoder.topic)
-        self._session.topics.forget(encoder.topic)
-        self._session.topics.provide_for(table, encoder.topic)
+        is_new = self._provide_anew(table)
         entry.filled, entry.written = occupied, None
         self._claim(table)
         if occupied and not load.merge:
             self.truncate(table, Cursor(b"", ""))
         elif not occupied and not is_new:
-            self._pass_over_expired(table)
+            self._pass_over_events(table)
         if entry.load != load.id:
             self._announce("ALTER" if entry.topic else "CREATE", table)
         entry.topic, entry.landing, entry.load, entry.reports = encoder.topic, table.landing, load.id, {}
@@ -138,29 +136,39 @@ class KafkaTransaction:
 
     def _delete_rows(self, table: Table, cursor: Cursor) -> None:
         encoder, entry = self._session.encoder(table), self._entry(table)
-        self._session.topics.forget(encoder.topic)
-        self._session.topics.provide_for(table, encoder.topic)
+        self._provide_anew(table)
         self._claim(table)
         if entry.filled is False:
-            self._pass_over_expired(table)
+            self._pass_over_events(table)
         topic_id, since = self._emptied(table)
         ends = send_deletes(self._session, self._sender, encoder, cursor, since, self._partition_count(table))
         entry.emptied = topic_id, ends
         entry.filled = False
 
+    def _provide_anew(self, table: Table) -> bool:
+        """Provides the table's topic, although it may have been deleted meanwhile. Returns whether it was missing."""
+        topics, topic = self._session.topics, self._session.encoder(table).topic
+        if is_missing := not topics.partitions(topic):
+            self._entry(table).emptied = None  # without topic ids, nothing else would show that it is outdated
+        topics.forget(topic)
+        topics.provide_for(table, topic)
+        return is_missing
+
     def _emptied(self, table: Table) -> tuple[str, list[int]]:
         """Returns the id of the table's topic, and for each partition an offset before which it has no live row."""
         topic, emptied = self._session.encoder(table).topic, self._entry(table).emptied
         topic_id = self._session.topics.ids([topic]).get(topic, "")
-        known = emptied[1] if emptied and topic_id and emptied[0] == topic_id else []
+        known = emptied[1] if emptied and emptied[0] == topic_id else []
         count = self._session.topics.require_partitions(topic)
         return topic_id, (known + [0] * count)[:count]
 
-    def _pass_over_expired(self, table: Table) -> None:
-        """Records, for a table without rows, that the events which retention has removed so far need no delete."""
+    def _pass_over_events(self, table: Table) -> None:
+        """Records, for a table without rows, that the topic's events so far need no delete, and so may expire."""
         topic_id, since = self._emptied(table)
-        firsts = [first for first, _ in self._session.topics.offsets(self._session.encoder(table).topic, len(since))]
-        self._entry(table).emptied = topic_id, list(map(max, since, firsts))
+        offsets = self._session.topics.offsets(self._session.encoder(table).topic, len(since))
+        # An earlier pipeline may have left rows of the same shard, which the next truncation should still find.
+        passed = [first if table.shard else end for first, end in offsets]
+        self._entry(table).emptied = topic_id, list(map(max, since, passed))
 
     def _owners(self, table: Table) -> TopicOwners:
         entry, topic = self._entry(table), self._session.encoder(table).topic
@@ -198,6 +206,8 @@ class KafkaTransaction:
         encoder, entry = self._session.encoder(table), self._entry(table)
         self._session.topics.provide_for(table, encoder.topic)
         self._claim(table)
+        if entry.filled is False and (entry.emptied or self._options.resolved):  # else the topic has no events yet
+            self._pass_over_events(table)
         self._sender.add(self._topic_batch(encoder, messages)._replace(partition_count=self._partition_count(table)))
         entry.filled = True
 

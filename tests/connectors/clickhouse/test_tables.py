@@ -116,9 +116,18 @@ def test_a_table_that_a_power_cut_could_lose_rows_of_is_refused_with_the_remedy(
     clickhouse.sql(f"CREATE TABLE t__versions ({COLUMNS}) {ENGINE} ORDER BY id {settings}")
     assert "power cut" in problems(driver, T)
     with pytest.raises(TableError, match="power cut") as refusal:
-        driver.begin(T)
+        driver.load(T, TWO_ROWS)
     clickhouse.sql(refusal.value.remedy.removeprefix("Run: "))
     driver.load(T, TWO_ROWS)
+    driver.assert_holds(T, TWO_ROWS)
+
+
+def test_a_table_that_stops_syncing_takes_no_changes_and_needs_no_new_load(driver, clickhouse):
+    driver.load(T, TWO_ROWS)
+    clickhouse.sql("ALTER TABLE t__versions RESET SETTING fsync_after_insert")
+    with pytest.raises(TableError, match="power cut"):
+        driver.apply(T, delete(1))
+    assert driver.sink.audit() == {}
     driver.assert_holds(T, TWO_ROWS)
 
 

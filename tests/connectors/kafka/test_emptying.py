@@ -204,6 +204,20 @@ def test_events_that_expired_before_the_load_or_while_the_table_was_empty_need_n
     assert histories(kafka) == {}
 
 
+@pytest.mark.parametrize("expire", ["before", "after"])
+def test_the_deletes_of_the_last_truncation_may_expire_before_or_after_the_next_row(kafka, start, expire):
+    topic, driver = f"{kafka.unique}.public.t", start(kafka)
+    driver.load(KEYLESS, [(1, 1, "")])
+    truncate(driver, KEYLESS)
+    end = kafka.read(topic)[-1].offset() + 1
+    if expire == "before":
+        kafka.trim(topic)
+    driver.apply(KEYLESS, insert(2, 2, ""))
+    kafka.trim(topic, before=end)
+    truncate(driver, KEYLESS)
+    assert histories(kafka) == {2: "c2d2"}
+
+
 def test_a_user_who_may_not_read_the_topic_is_told_before_and_fails_only_that_table(kafka, start):
     user = kafka.add_sink_user()
     driver = start(kafka, user=user)

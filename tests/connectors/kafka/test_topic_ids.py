@@ -4,12 +4,13 @@ import contextlib
 
 import pytest
 
+from tests.connectors.kafka.test_emptying import histories, truncate
 from tests.connectors.kafka.test_source import send_row
 from tests.jars.brokers import OldBroker
 from tests.kafka import Kafka
 from tests.messages import Mirror
 from wakeline.connectors.core.errors import PipelineError, SetupError
-from wakeline.testing.samples import T, insert
+from wakeline.testing.samples import KEYLESS, T, insert
 
 REFUSAL = r"no id.*check_topic_ids=false"
 
@@ -49,6 +50,15 @@ def test_a_source_that_accepts_them_still_notices_other_records_at_its_offset(ol
     with pytest.raises(PipelineError, match=f"Topic {topic} was made anew"):
         mirror.restart()
     assert mirror.rows() == [("1",)]
+
+
+def test_a_sink_that_accepts_them_knows_which_expired_events_need_no_delete(old, start):
+    (driver := start(old, check_topic_ids="false")).load(KEYLESS, [(1, 1, "")])
+    truncate(driver, KEYLESS)
+    old.trim(f"{old.unique}.public.t")
+    driver.apply(KEYLESS, insert(2, 2, ""))
+    truncate(driver, KEYLESS)
+    assert histories(old) == {2: "c2d2"}
 
 
 def test_the_sink_refuses_them(old, start):

@@ -126,12 +126,12 @@ def test_refused_and_oversized_rows_become_dead_letters(driver, receiver):
 
 
 def test_the_path_and_the_query_are_sent_as_they_were_written(receiver):
-    written = "/in/group%2Fproject/é?tag=a&tag=b&empty=&flag&sig=first%2Btoken&sig=second+token"
+    written = "/in/group%2Fproject/é?tag=a&tag=b&empty=&flag&sig=first%2Btoken&sig=second+token&share=100%"
     receiver.answer = lambda request: (403, {}, f"{request.target} first+token".encode())
     url = f"http://127.0.0.1:{receiver.port}{written}"
     with contextlib.closing(Driver(Target(url))) as driver, pytest.raises(SetupError, match="403") as raised:
         driver.apply(T, insert(1, 10, "a"))
-    assert [request.target for request in receiver.requests] == [written.replace("é", "%C3%A9")]
+    assert [request.target for request in receiver.requests] == [written.replace("é", "%C3%A9") + "25"]
     assert "token" not in str(raised.value)
 
 
