@@ -127,12 +127,13 @@ def many_tables(tables=2000):
 def cost_of_a_batch():
     """The same scattered changes, and then inserts alone, into a small table and one ten times its size."""
     with servers("postgres", "mysql") as (source, mysql):
-        Orders(source, 1000, "warm_up")
+        warm_up = Orders(source, 1000, "warm_up")
         tables = [Orders(source, rows, f"of_{rows}") for rows in (ROWS, 10 * ROWS)]
         for name, sink in {"MySQL": mysql, "Delta": "delta://{}/lake"}.items():
             with pipeline(source, sink, spark=False) as setup:
                 running = Running(setup)
                 running.load("of_*")
+                running.backlog(lambda: warm_up.write(100))  # the first update compiles or loads the code for it
                 for orders in tables:
                     mixed = running.backlog(lambda orders=orders: orders.write(20_000))
                     appended = running.backlog(lambda orders=orders: orders.append(20_000))
