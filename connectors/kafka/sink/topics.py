@@ -72,7 +72,7 @@ class Topics:
     def may_describe(self, topic: str) -> bool:
         """Whether this user could see the topic, which need not exist."""
         try:
-            self.ids([topic])
+            self._cluster.describe(self._admin, [topic])
         except DeniedError:
             return False
         return True
