@@ -11,15 +11,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import chain
 
-from confluent_kafka import Consumer, KafkaError, TopicPartition, murmur2
+from confluent_kafka import murmur2
 
-from wakeline.connectors.core.errors import TableError, TransientError
+from wakeline.connectors.core.errors import TableError
 from wakeline.connectors.core.positions import Cursor
-from wakeline.connectors.kafka.client import Cluster
 from wakeline.connectors.kafka.sink.live_rows import Delete, LiveRows, Record
 from wakeline.connectors.kafka.sink.messages import Framing, TableEncoder, batch_of
+from wakeline.connectors.kafka.sink.read_back import event_format, read_records
 from wakeline.connectors.kafka.sink.sender import Sender, TopicBatch
-from wakeline.connectors.kafka.sink.sent_events import CanalJson, DebeziumAvro, DebeziumJson
 from wakeline.connectors.kafka.sink.session import Session
 
 _COMMIT_BYTES = 8 << 20
@@ -46,7 +45,7 @@ def send_deletes(
             yield TopicBatch(topic, batch_of(messages), old_frame, frame, [partition])
 
     try:
-        with closing(LiveRows(_events(session, encoder, cursor), encoder.table.shard)) as rows:
+        with closing(LiveRows(event_format(session, encoder, cursor), encoder.table.shard)) as rows:
             unsent = sender.unsent(topic)
             ends = _replay_topic(session, topic, since, rows, sender.is_open)
             for key, value in unsent:
@@ -61,12 +60,6 @@ def send_deletes(
         cause = f"Cannot collect the rows of topic {topic} in a temporary file: {error}"
         raise TableError(cause, "Make room in the folder TMPDIR, or set truncates.") from None
     return ends
-
-
-def _events(session: Session, encoder: TableEncoder, cursor: Cursor) -> DebeziumJson:
-    if session.registry:
-        return DebeziumAvro(encoder, cursor, session.registry)
-    return (CanalJson if session.options.format == "canal-json" else DebeziumJson)(encoder, cursor)
 
 
 def _portions(deletes: Iterable[Delete]) -> Iterator[tuple[list[Delete], bool]]:
@@ -102,26 +95,8 @@ def _replay_topic(session: Session, topic: str, since: list[int], rows: LiveRows
                 "and resume the table, which loads it again.",
             )
         for record in chain(
-            _records(cluster, committed, topic, list(map(max, firsts, since)), stable),
-            _records(cluster, uncommitted, topic, list(map(max, stable, since)), ends),
+            read_records(cluster, committed, topic, list(map(max, firsts, since)), stable),
+            read_records(cluster, uncommitted, topic, list(map(max, stable, since)), ends),
         ):
             rows.replay(record)
     return ends
-
-
-def _records(cluster: Cluster, reader: Consumer, topic: str, starts: list[int], ends: list[int]) -> Iterator[Record]:
-    unread = {partition for partition, end in enumerate(ends) if starts[partition] < end}
-    with cluster.explained(f"topic {topic}"):
-        reader.assign([TopicPartition(topic, partition, starts[partition]) for partition in unread])
-        while unread:
-            if (message := reader.poll(cluster.timeout)) is None:
-                raise TransientError(f"Cannot read topic {topic} to its end", "Check that the brokers are up.")
-            if (error := message.error()) and error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
-                cause = f"This user may not read topic {topic}, to find the rows that need a delete"
-                raise TableError(cause, "Grant it Read on the topic, or set truncates.")
-            if error and error.code() != KafkaError._PARTITION_EOF:
-                raise cluster.explain(error, f"topic {topic}")
-            if message.offset() >= ends[partition := message.partition()]:
-                unread.discard(partition)
-            elif not error:
-                yield Record(message.key(), message.value(), partition, message.timestamp()[1])

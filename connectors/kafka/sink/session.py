@@ -11,7 +11,7 @@ from wakeline.connectors.kafka.client import Cluster
 from wakeline.connectors.kafka.schema_registry import SchemaRegistry
 from wakeline.connectors.kafka.sink.messages import TableEncoder
 from wakeline.connectors.kafka.sink.options import Options
-from wakeline.connectors.kafka.sink.progress_store import ProgressStore, TableRecord
+from wakeline.connectors.kafka.sink.progress_store import ProgressStore
 from wakeline.connectors.kafka.sink.staging import Staging
 from wakeline.connectors.kafka.sink.topics import Topics
 
@@ -33,6 +33,8 @@ class Session:
         url = options.schema_registry
         self.registry = SchemaRegistry(url, options.schema_registry_ca, self.cluster.timeout) if url else None
         self._encoders: dict[str, TableEncoder] = {}
+        # By topic and shard column, the shards that had events when the topic was first read.
+        self.earlier_shards: dict[tuple[str, str], set[str]] = {}
 
     @cached_property
     def topics(self) -> Topics:
@@ -52,14 +54,6 @@ class Session:
         if table.id not in self._encoders or self._encoders[table.id].table != table:
             self._encoders[table.id] = TableEncoder(table, self.options, self.settings.source_database)
         return self._encoders[table.id]
-
-    def has_rows(self, table: Table, entry: TableRecord) -> bool:
-        topic = self.encoder(table).topic
-        if entry.filled is not None and entry.topic == topic:
-            return entry.filled
-        if table.shard or not (partitions := self.topics.partitions(topic)):  # a shard's topic has the others' rows
-            return False
-        return any(first < end for first, end in self.topics.offsets(topic, partitions))
 
     def close(self) -> None:
         if "progress_store" in vars(self):

@@ -21,6 +21,7 @@ from wakeline.connectors.formats.binary import pieces
 from wakeline.connectors.formats.rows import as_reads
 from wakeline.connectors.kafka.sink.owners import TopicOwners, require_visible_claims
 from wakeline.connectors.kafka.sink.progress_store import TableRecord
+from wakeline.connectors.kafka.sink.read_back import has_rows
 from wakeline.connectors.kafka.sink.sender import Sender
 from wakeline.connectors.kafka.sink.session import Session
 from wakeline.connectors.kafka.sink.transaction import KafkaTransaction, clash
@@ -82,11 +83,10 @@ class KafkaSink:
         return findings
 
     def has_rows(self, table: Table) -> bool:
-        if not self._session.has_rows(table, TableRecord()) and not table.shard:  # saves a read of the progress
+        session = self._session
+        if not table.shard and not has_rows(session, table, TableRecord()):  # saves a read of the progress
             return False
-        return self._session.has_rows(
-            table, self._session.progress_store.entries(exact=False).get(table.id, TableRecord())
-        )
+        return has_rows(session, table, session.progress_store.entries(exact=False).get(table.id, TableRecord()))
 
     def stored(self) -> dict[str, Stored]:
         return _stored(self._session.progress_store.entries(exact=False))

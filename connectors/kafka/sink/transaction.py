@@ -17,6 +17,7 @@ from wakeline.connectors.kafka.sink.emptying import send_deletes
 from wakeline.connectors.kafka.sink.messages import TopicEncoder
 from wakeline.connectors.kafka.sink.owners import TopicOwners
 from wakeline.connectors.kafka.sink.progress_store import Partitioning, TableRecord
+from wakeline.connectors.kafka.sink.read_back import has_rows
 from wakeline.connectors.kafka.sink.sender import Sender, TopicBatch
 from wakeline.connectors.kafka.sink.session import Session
 
@@ -43,7 +44,7 @@ class KafkaTransaction:
                 raise error
         owners = self._owners(table)
         owners.require_free()
-        occupied = self._session.has_rows(table, entry)
+        occupied = has_rows(self._session, table, entry)
         if occupied and not (replace or load.merge):
             cause = f"Topic {encoder.topic} already has events of {table.id}"
             raise TableError(cause, "Set sink.existing to replace or merge, or choose another topic_prefix.")

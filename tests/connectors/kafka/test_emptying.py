@@ -180,8 +180,8 @@ def test_rows_whose_events_have_expired_are_left_on_request(kafka, start):
 
 def test_events_that_expire_while_the_topic_is_read_back_are_not_passed_over(kafka, start, monkeypatch):
     (driver := start(kafka)).load(KEYLESS, [(1, 1, "")])
-    records = emptying._records
-    monkeypatch.setattr(emptying, "_records", lambda *given: kafka.trim(given[2]) or records(*given))
+    records = emptying.read_records
+    monkeypatch.setattr(emptying, "read_records", lambda *given: kafka.trim(given[2]) or records(*given))
     with pytest.raises(TransientError):
         truncate(driver, KEYLESS)
     with pytest.raises(TableError, match="Retention has removed events"):
